@@ -1,0 +1,123 @@
+// What a rule sees: one SIMD vector of a parameter, its state, and the messages about it.
+#pragma once
+
+#include "simd.h"
+
+namespace fastkl::FASTKL_ISA {
+
+// How a message stores its elements.
+template <class T>
+struct ExactWire {
+  using Stored = T;
+  static FASTKL_INLINE Vector<T> narrow(Vector<T> value) { return value; }
+  static FASTKL_INLINE Vector<T> widen(Vector<T> stored) { return stored; }
+};
+
+struct BFloat16Wire : BFloat16 {
+  using Stored = uint16_t;
+};
+
+// Weighted sums over the neighbours.
+template <class V>
+struct Sums {
+  V taken;          // Σ w
+  V pull;           // Σ w δ, with δ = q(xⱼ) − q(xᵢ)
+  V first, second;  // Σ w of the rule's own two terms
+};
+
+template <class V>
+struct Terms {
+  V first, second;
+};
+
+template <class T, class Wire>
+struct Lanes {
+  using V = Vector<T>;
+  using Stored = typename Wire::Stored;
+  using Packed = decltype(Wire::narrow(V{}));
+
+  int64_t at = 0;  // in a flat vector
+  V x{}, g{};
+
+  // A frozen parameter hears nothing and keeps its state, but still publishes.
+  Lanes(const Pass& whole, bool frozen, bool past_cache)
+      : pass(whole), frozen(frozen), past_cache(past_cache) {
+    if (frozen) {
+      pass.degree = 0;
+      pass.own_moment = nullptr;
+    }
+  }
+
+  FASTKL_INLINE bool has(int state) const { return pass.state[state]; }
+  FASTKL_INLINE V get(int state) const { return load<V>(pass.state[state] + at * sizeof(T)); }
+  FASTKL_INLINE void set(int state, V value) {
+    if (!frozen) store(pass.state[state] + at * sizeof(T), value);
+  }
+
+  FASTKL_INLINE bool hears_moments() const { return pass.own_moment; }
+  FASTKL_INLINE V own_moment() const { return read(pass.own_moment, at); }
+  static FASTKL_INLINE V sent(V value) { return Wire::widen(Wire::narrow(value)); }
+
+  FASTKL_INLINE V pull(V value) const {
+    const V own = sent(value);
+    V sum{};
+    for (int64_t j = 0; j < pass.degree; ++j) {
+      const Neighbour& neighbour = pass.neighbours[j];
+      sum += T(neighbour.weight) * (read(neighbour.main, kHeader + at) - own);
+    }
+    return sum;
+  }
+
+  // `terms` maps a neighbour's δ and moment to Terms.
+  template <class Function>
+  FASTKL_INLINE Sums<V> sums(Function terms) const {
+    const V own = sent(x);
+    Sums<V> sums{};
+    for (int64_t j = 0; j < pass.degree; ++j) {
+      const Neighbour& neighbour = pass.neighbours[j];
+      const T weight = neighbour.weight;
+      const V delta = read(neighbour.main, kHeader + at) - own;
+      const Terms<V> term = terms(delta, read(neighbour.moment, at));
+      sums.taken += weight;
+      sums.pull += weight * delta;
+      sums.first += weight * term.first;
+      sums.second += weight * term.second;
+    }
+    return sums;
+  }
+
+  FASTKL_INLINE void publish(V value) {
+    if (pass.outbox) write(pass.outbox, kHeader + at, value);
+  }
+  FASTKL_INLINE bool publishes_moment() const { return pass.outbox_moment; }
+  FASTKL_INLINE void publish_moment(V value) { write(pass.outbox_moment, at, value); }
+
+  FASTKL_INLINE bool published_finite(int lanes) const {
+    const V seen = poison;
+    for (int lane = 0; lane < lanes; ++lane) {
+      if (seen[lane] != 0) return false;
+    }
+    return true;
+  }
+
+ private:
+  Pass pass;  // a copy, so that the compiler knows that no store changes it
+  const bool frozen, past_cache;
+  V poison{};  // NaN in the lanes that published something not finite
+
+  static FASTKL_INLINE V read(const char* message, int64_t index) {
+    return Wire::widen(load<Packed>(message + index * sizeof(Stored)));
+  }
+
+  FASTKL_INLINE void write(char* message, int64_t index, V value) {
+    const Packed packed = Wire::narrow(value);
+    poison += Wire::widen(packed) * T(0);
+    if (past_cache) {
+      store_past_cache(message + index * sizeof(Stored), packed);
+    } else {
+      store(message + index * sizeof(Stored), packed);
+    }
+  }
+};
+
+}  // namespace fastkl::FASTKL_ISA

@@ -1,0 +1,178 @@
+// The rules of docs/algorithms.md. State vectors are numbered as in the rule's Phase.
+#pragma once
+
+#include "lanes.h"
+#include "scalars.h"
+
+namespace fastkl::FASTKL_ISA::rules {
+
+#define FASTKL_APPLY                                      \
+  template <class T, class Wire, class V = Vector<T>>     \
+  static FASTKL_INLINE void apply(Lanes<T, Wire>& lanes, const Scalars<T>& s)
+
+struct ReadsGradient { static constexpr bool kGradient = true; };
+struct IgnoresGradient { static constexpr bool kGradient = false; };
+
+// A weighted mean in difference form, which rounding must not carry below zero.
+template <class V>
+FASTKL_INLINE V mix_positive(V exact, V sent, V taken, V heard) {
+  return max(exact + (heard - taken * sent), heard / 2);
+}
+
+enum class Geometry { kEuclidean, kExpectation, kNatural };
+
+template <Geometry kGeometry>
+struct Adam : ReadsGradient {
+  FASTKL_APPLY {
+    V m = lanes.get(0), v = lanes.get(1);
+    if (kGeometry == Geometry::kEuclidean || !lanes.hears_moments()) {
+      lanes.x += lanes.pull(lanes.x);
+    } else if constexpr (kGeometry == Geometry::kExpectation) {
+      const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, delta * delta}; });
+      const V own = 1 / (s.prior + s.samples * s.unbias2_before * v);
+      const V variance = mix_positive(own, lanes.sent(own), sums.taken, sums.first) +
+                         max(sums.second - sums.pull * sums.pull, V{});
+      const V mean = m * s.unbias1_before;
+      v = max((1 / variance - s.prior) * s.per_sample, mean * mean) * s.bias2_before;
+      lanes.x += sums.pull;
+    } else {
+      const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, other * delta}; });
+      const V own = s.prior + s.samples * s.unbias2_before * v;
+      const V precision = mix_positive(own, lanes.sent(own), sums.taken, sums.first);
+      v = max((precision - s.prior) * s.per_sample, V{}) * s.bias2_before;
+      lanes.x += sums.second / precision;
+    }
+    if (s.active) {
+      m += s.fresh1 * (lanes.g + s.floor * lanes.x - m);
+      v = s.beta2 * v + s.fresh2 * lanes.g * lanes.g;
+      lanes.x = s.kept * lanes.x - s.lr * s.unbias1 * m / (sqrt(v * s.unbias2 + s.floor) + s.eps);
+    }
+    lanes.set(0, m);
+    lanes.set(1, v);
+    lanes.publish(lanes.x);
+    if (kGeometry != Geometry::kEuclidean && lanes.publishes_moment()) {
+      const V precision = s.prior + s.samples * s.unbias2 * v;
+      lanes.publish_moment(kGeometry == Geometry::kNatural ? precision : 1 / precision);
+    }
+  }
+};
+
+struct Mix : IgnoresGradient {
+  FASTKL_APPLY { lanes.x += lanes.pull(lanes.x); }
+};
+
+struct SgdStep : ReadsGradient {
+  FASTKL_APPLY {
+    if (s.active) {
+      const V m = s.beta1 * lanes.get(0) + lanes.g + s.weight_decay * lanes.x;
+      lanes.set(0, m);
+      lanes.x -= s.lr * m;
+    }
+    lanes.publish(lanes.x);
+  }
+};
+
+struct QgmStep : ReadsGradient {
+  FASTKL_APPLY {
+    if (s.active) {
+      const V carried = s.beta1 * lanes.get(0);
+      const V direction = lanes.g + s.weight_decay * lanes.x + carried;
+      lanes.set(0, carried + s.fresh1 * direction);
+      lanes.x -= s.lr * direction;
+    }
+    lanes.publish(lanes.x);
+  }
+};
+
+struct QgmMix : IgnoresGradient {
+  FASTKL_APPLY {
+    const V pull = lanes.pull(lanes.x);
+    lanes.set(0, lanes.get(0) - s.fresh1 * s.per_lr * pull);
+    lanes.x += pull;
+  }
+};
+
+struct Track : ReadsGradient {
+  FASTKL_APPLY {
+    V y = lanes.get(0);
+    if (s.active) {
+      const V g = lanes.g + s.weight_decay * lanes.x;
+      y += g - lanes.get(1);
+      lanes.set(0, y);
+      lanes.set(1, g);
+    }
+    lanes.publish(y);
+  }
+};
+
+struct TrackStep : IgnoresGradient {
+  FASTKL_APPLY {
+    V y = lanes.get(0);
+    y += lanes.pull(y);
+    lanes.set(0, y);
+    if (s.active) {
+      const V m = s.beta1 * lanes.get(1) + y;
+      lanes.set(1, m);
+      lanes.x -= s.lr * m;
+    }
+    lanes.publish(lanes.x);
+  }
+};
+
+// Updates CorrectedAdam's second moment. Returns its root, and the step that the gradient asks for.
+template <class T, class Wire, class V = Vector<T>>
+FASTKL_INLINE Terms<V> own_step(Lanes<T, Wire>& lanes, const Scalars<T>& s) {
+  V v = lanes.get(0);
+  if (!s.active) return {sqrt(v * s.unbias2), V{}};
+  v = s.beta2 * v + s.fresh2 * lanes.g * lanes.g;
+  lanes.set(0, v);
+  const V root = sqrt(v * s.unbias2);
+  return {root, s.fresh1 * s.lr * (lanes.g / (root + s.eps) + s.weight_decay * lanes.x)};
+}
+
+struct CorrectedBank : ReadsGradient {
+  FASTKL_APPLY {
+    if (!s.active) return;
+    lanes.set(2, lanes.get(2) + own_step(lanes, s).second);
+    lanes.x -= s.spread * s.beta1 * lanes.get(1);
+  }
+};
+
+struct CorrectedStep : ReadsGradient {
+  FASTKL_APPLY {
+    auto [root, step] = own_step(lanes, s);
+    step += lanes.get(2) / (root + s.eps) + lanes.get(3);
+    if (lanes.has(4)) {
+      step += lanes.get(4);
+      lanes.set(4, V{});
+    }
+    if (s.active) {
+      const V m = lanes.get(1);
+      lanes.set(1, m + s.rate * (step - s.fresh1 * m));
+      step += s.spread * s.beta1 * m;
+    }
+    lanes.x -= step;
+    lanes.publish(lanes.x);
+    if (lanes.publishes_moment()) lanes.publish_moment(root);
+  }
+};
+
+struct CorrectedMix : IgnoresGradient {
+  FASTKL_APPLY {
+    if (!lanes.hears_moments()) return;
+    const V root = lanes.own_moment();
+    const auto sums = lanes.sums([&](V delta, V other) {
+      return Terms<V>{(min(root, other) + s.eps) * delta, other * other};
+    });
+    lanes.x += s.mixing * sums.pull;
+    if (s.active) lanes.set(0, lanes.get(0) - s.rate * s.mixing * sums.pull);
+    lanes.set(1, s.retention * lanes.get(1) - s.correction * sums.first);
+    lanes.set(2, s.persistence * lanes.get(2) - s.acceleration * sums.pull);
+    if (lanes.has(3)) {
+      const V own = lanes.get(3) * s.unbias2;
+      lanes.set(3, mix_positive(own, root * root, sums.taken, sums.second) * s.bias2_before);
+    }
+  }
+};
+
+}  // namespace fastkl::FASTKL_ISA::rules

@@ -1,0 +1,35 @@
+// A parameter's scalars for one pass, worked out in double precision.
+#pragma once
+
+#include <cmath>
+
+#include "step.h"
+
+namespace fastkl::FASTKL_ISA {
+
+template <class T>
+struct Scalars {
+  bool active;  // whether this step has a gradient for the parameter
+  T lr, beta1, beta2, fresh1, fresh2, eps, weight_decay, gain, prior, samples;
+  T per_sample, floor, kept, per_lr;
+  // Adam's 1 − βᵗ and its inverse, before and after this pass. Before any update both are 0.
+  T bias2_before, unbias1_before, unbias2_before, unbias1, unbias2;
+  T mixing, correction, retention, acceleration, persistence, rate, spread;
+
+  Scalars(const Settings& s, double loss_scale, double before, double after, bool active)
+      : active(active), lr(s.lr), beta1(s.beta1), beta2(s.beta2), fresh1(1 - s.beta1),
+        fresh2(1 - s.beta2), eps(s.eps), weight_decay(s.weight_decay), gain(s.gain / loss_scale),
+        prior(s.prior), samples(s.samples), per_sample(1 / s.samples), floor(s.prior / s.samples),
+        kept(1 - s.lr * s.weight_decay), per_lr(s.lr > 0 ? 1 / s.lr : 0),
+        bias2_before(bias(s.beta2, before)), unbias1_before(unbias(s.beta1, before)),
+        unbias2_before(unbias(s.beta2, before)), unbias1(unbias(s.beta1, after)),
+        unbias2(unbias(s.beta2, after)), mixing(s.mixing), correction(s.correction),
+        retention(s.retention), acceleration(s.acceleration), persistence(s.persistence),
+        rate(s.rate), spread(s.spread) {}
+
+ private:
+  static double bias(double beta, double t) { return 1 - std::pow(beta, t); }
+  static double unbias(double beta, double t) { return t > 0 ? 1 / bias(beta, t) : 0; }
+};
+
+}  // namespace fastkl::FASTKL_ISA

@@ -1,0 +1,138 @@
+// Vectors of the width that this file is compiled for, and conversions between storage types.
+#pragma once
+
+#include <cstring>
+
+#include "step.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define FASTKL_INLINE inline __attribute__((always_inline))
+
+namespace fastkl::FASTKL_ISA {
+
+#if defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
+
+template <class T> struct VectorOf;
+template <> struct VectorOf<float> { using type = Floats; };
+template <> struct VectorOf<double> { using type = Doubles; };
+template <class T> using Vector = typename VectorOf<T>::type;
+template <class T> constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class V>
+FASTKL_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+FASTKL_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+FASTKL_INLINE To bits(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+// These keep a NaN in their first argument, so that it reaches the check of the message.
+template <class V> FASTKL_INLINE V max(V a, V b) { return a < b ? b : a; }
+template <class V> FASTKL_INLINE V min(V a, V b) { return b < a ? b : a; }
+
+#if defined(__AVX2__)
+FASTKL_INLINE Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
+FASTKL_INLINE Doubles sqrt(Doubles v) { return _mm256_sqrt_pd(v); }
+#else
+FASTKL_INLINE Floats sqrt(Floats v) {
+  for (int lane = 0; lane < kLanes<float>; ++lane) v[lane] = __builtin_sqrtf(v[lane]);
+  return v;
+}
+FASTKL_INLINE Doubles sqrt(Doubles v) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) v[lane] = __builtin_sqrt(v[lane]);
+  return v;
+}
+#endif
+
+// An ordinary store first reads the cache line that it is about to overwrite. `to` is aligned.
+template <class V>
+FASTKL_INLINE void store_past_cache(void* to, V value) {
+#if defined(__AVX2__)
+  if constexpr (sizeof value == 32) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), bits<__m256i>(value));
+  } else {
+    _mm_stream_si128(static_cast<__m128i*>(to), bits<__m128i>(value));
+  }
+#else
+  store(to, value);
+#endif
+}
+
+FASTKL_INLINE void finish_stores_past_cache() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
+struct BFloat16 {
+  static FASTKL_INLINE Floats widen(Halves stored) {
+#if defined(__AVX2__)
+    return bits<Floats>(bits<Words>(_mm256_cvtepu16_epi32(bits<__m128i>(stored))) << 16);
+#else
+    return bits<Floats>(__builtin_convertvector(stored, Words) << 16);
+#endif
+  }
+  static FASTKL_INLINE Halves narrow(Floats value) {
+    const Words word = bits<Words>(value);
+    const Words nearest_even = (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+    const Words kept = value == value ? nearest_even : Words{} + 0x7fc0;
+#if defined(__AVX2__)
+    const __m256i wide = bits<__m256i>(kept);
+    return bits<Halves>(
+        _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+#else
+    return __builtin_convertvector(kept, Halves);
+#endif
+  }
+};
+
+struct Float16 {
+  static FASTKL_INLINE Floats widen(Halves stored) {
+#if defined(__AVX2__)
+    return _mm256_cvtph_ps(bits<__m128i>(stored));
+#else
+    const Words word = __builtin_convertvector(stored, Words);
+    const Words magnitude = (word & 0x7fff) << 13;
+    const Words finite = bits<Words>(bits<Floats>(magnitude) * 0x1p112f);
+    const Words wide = magnitude >= (0x7c00 << 13) ? magnitude | 0x7f800000 : finite;
+    return bits<Floats>(wide | (word & 0x8000) << 16);
+#endif
+  }
+  static FASTKL_INLINE Halves narrow(Floats value) {
+#if defined(__AVX2__)
+    return bits<Halves>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#else
+    const Words word = bits<Words>(value), magnitude = word & 0x7fffffff;
+    const Words normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    // Next to 0.5 a float's spacing is 2^-24, a subnormal half's, so the addition does the rounding.
+    const Words subnormal = bits<Words>(bits<Floats>(magnitude) + 0.5f) - bits<uint32_t>(0.5f);
+    Words half = magnitude < (113 << 23) ? subnormal : min(normal, Words{} + 0x7c00);
+    half = value == value ? half : Words{} + 0x7e00;
+    return __builtin_convertvector(half | (word >> 16 & 0x8000), Halves);
+#endif
+  }
+};
+
+}  // namespace fastkl::FASTKL_ISA

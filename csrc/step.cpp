@@ -1,0 +1,173 @@
+// The driver: shares the flat range out to threads, and feeds each rule whole SIMD vectors.
+#include <cstring>
+
+#include "rules.h"
+#include "staging.h"
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+// No standard container or algorithm here: the linker would merge its copies across
+// instruction sets, and could keep the one that a processor can't run.
+namespace fastkl::FASTKL_ISA {
+namespace {
+
+constexpr int64_t kElementsPerThread = 1 << 15;
+constexpr int64_t kPastCacheFrom = 1 << 20;
+// Bounds a run, so that its count fits an int.
+constexpr int64_t kLongestRun = 1 << 20;
+
+template <class T> constexpr DType kDType = sizeof(T) == 8 ? kFloat64 : kFloat32;
+
+template <class Rule, class T, class Wire>
+class Driver {
+  using V = Vector<T>;
+  using Stored = typename Wire::Stored;
+
+ public:
+  explicit Driver(const Pass& pass) : pass(pass), steps(reinterpret_cast<T*>(pass.steps)) {
+    if (pass.row_count) size = pass.rows[pass.row_count - 1].offset + last_padded_count();
+  }
+
+  void run() {
+    const int threads = max<int64_t>(1, min<int64_t>(pass.threads, size / kElementsPerThread));
+    bool finite = true;
+#if defined(_OPENMP)
+#pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : finite)
+    finite = run_share(omp_get_thread_num(), omp_get_num_threads());
+#else
+    (void)threads;
+    finite = run_share(0, 1);
+#endif
+    if (!finite) {
+      const auto one = Wire::narrow(V{} + 1);
+      std::memcpy(pass.outbox, &one, sizeof(Stored));
+    }
+    if (Rule::kGradient) {
+      for (int64_t r = 0; r < pass.row_count; ++r) steps[r] += active(pass.rows[r]);
+    }
+  }
+
+ private:
+  const Pass& pass;
+  T* const steps;
+  int64_t size = 0;
+
+  int64_t last_padded_count() const {
+    return (pass.rows[pass.row_count - 1].count + kAlignment - 1) / kAlignment * kAlignment;
+  }
+
+  bool active(const Row& row) const { return row.grad && !pass.overflow; }
+
+  // Returns whether all that it published was finite.
+  bool run_share(int thread, int threads) {
+    const int64_t share = (size / threads / kTile + 1) * kTile;
+    const int64_t begin = thread * share, end = begin + share;
+    bool finite = true;
+    for (int64_t r = 0; r < pass.row_count; ++r) {
+      const Row& row = pass.rows[r];
+      const int64_t first = max<int64_t>(0, begin - row.offset);
+      const int64_t last = min(row.count, end - row.offset);
+      if (first >= last) continue;
+      const double after = double(steps[r]) + (Rule::kGradient && active(row));
+      const Scalars<T> scalars(pass.settings[row.group], pass.loss_scale, steps[r], after,
+                               active(row));
+      finite &= run_row(row, scalars, first, last);
+    }
+    finish_stores_past_cache();
+    return finite;
+  }
+
+  static bool in_place(const char* data, DType dtype, int64_t walk) {
+    return dtype == kDType<T> && !walk && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0;
+  }
+
+  // Tensors are used where they lie if they can be. The rest, and tails, go through a tile.
+  bool run_row(const Row& row, const Scalars<T>& scalars, int64_t first, int64_t last) {
+    const bool reads_gradient = Rule::kGradient && scalars.active;
+    const bool x_in_place = !row.frozen && in_place(row.param, row.param_dtype, row.param_walk);
+    const bool g_in_place = !reads_gradient || in_place(row.grad, row.grad_dtype, row.grad_walk);
+    alignas(64) T x_tile[kTile], g_tile[kTile];
+    bool finite = true;
+    while (first < last) {
+      const int64_t whole = (last - first) / kAlignment * kAlignment;
+      const int count = whole ? min(whole, x_in_place && g_in_place ? kLongestRun : kTile)
+                              : last - first;
+      const Span x_span = span(row.param, row.param_dtype, row.param_walk, first, count);
+      T* residual = pass.residual ? reinterpret_cast<T*>(pass.residual) + row.offset + first
+                                  : nullptr;
+      T* x = x_tile;
+      if (whole && x_in_place) {
+        x = reinterpret_cast<T*>(row.param) + first;
+      } else {
+        gather(x_span, x_tile, residual);
+      }
+      const T* g = nullptr;
+      if (reads_gradient && whole && g_in_place) {
+        g = reinterpret_cast<const T*>(row.grad) + first;
+      } else if (reads_gradient) {
+        gather<T>(span(row.grad, row.grad_dtype, row.grad_walk, first, count), g_tile, nullptr);
+        g = g_tile;
+      }
+      finite &= apply(row.frozen, scalars, x, g, row.offset + first, count);
+      if (x == x_tile && !row.frozen) scatter(x_span, x_tile, residual);
+      first += count;
+    }
+    return finite;
+  }
+
+  Span span(const char* data, DType dtype, int64_t walk, int64_t first, int count) const {
+    return {const_cast<char*>(data), dtype, walk ? pass.walks + walk : nullptr, first, count};
+  }
+
+  __attribute__((noinline)) bool apply(bool frozen, const Scalars<T> scalars, T* x, const T* g,
+                                       int64_t at, int count) const {
+    Lanes<T, Wire> lanes(pass, frozen, size >= kPastCacheFrom);
+    const bool tail = count < kAlignment;
+    bool finite = true;
+    for (int i = 0; i < count; i += kLanes<T>) {
+      lanes.at = at + i;
+      lanes.x = load<V>(x + i);
+      if (g) lanes.g = load<V>(g + i) * scalars.gain;
+      Rule::apply(lanes, scalars);
+      store(x + i, lanes.x);
+      // Lanes past a tensor's end hold padding, which may be anything.
+      if (tail) finite &= lanes.published_finite(min(kLanes<T>, count - i));
+    }
+    return tail ? finite : lanes.published_finite(kLanes<T>);
+  }
+};
+
+template <class Rule>
+bool run_if_named(const Pass& pass, const char* name) {
+  if (std::strcmp(pass.phase, name)) return false;
+  if (pass.state_dtype == kFloat64) {
+    Driver<Rule, double, ExactWire<double>>(pass).run();
+  } else if (pass.bfloat16_messages) {
+    Driver<Rule, float, BFloat16Wire>(pass).run();
+  } else {
+    Driver<Rule, float, ExactWire<float>>(pass).run();
+  }
+  return true;
+}
+
+}  // namespace
+
+bool run(const Pass& pass) {
+  using namespace rules;
+  return run_if_named<Adam<Geometry::kEuclidean>>(pass, "euclidean") ||
+         run_if_named<Adam<Geometry::kExpectation>>(pass, "expectation") ||
+         run_if_named<Adam<Geometry::kNatural>>(pass, "natural") ||
+         run_if_named<Mix>(pass, "mix") ||
+         run_if_named<SgdStep>(pass, "sgd_step") ||
+         run_if_named<QgmStep>(pass, "qgm_step") ||
+         run_if_named<QgmMix>(pass, "qgm_mix") ||
+         run_if_named<Track>(pass, "track") ||
+         run_if_named<TrackStep>(pass, "track_step") ||
+         run_if_named<CorrectedBank>(pass, "corrected_bank") ||
+         run_if_named<CorrectedStep>(pass, "corrected_step") ||
+         run_if_named<CorrectedMix>(pass, "corrected_mix");
+}
+
+}  // namespace fastkl::FASTKL_ISA

@@ -1,0 +1,30 @@
+"""Train one model across sites whose data is skewed, unequal and can't be pooled."""
+
+from importlib.metadata import version
+
+from fastkl import data, topology
+from fastkl.clients import Clients
+from fastkl.comm import Peer, PeerError, simulate
+from fastkl.consensus import average, average_buffers, consensus_error
+from fastkl.optim import QGM, SGP, CorrectedAdam, EuclideanAdam, GossipSGD, GradientTracking, KLAdam
+
+__version__ = version("fastkl")
+
+__all__ = [
+    "QGM",
+    "SGP",
+    "Clients",
+    "CorrectedAdam",
+    "EuclideanAdam",
+    "GossipSGD",
+    "GradientTracking",
+    "KLAdam",
+    "Peer",
+    "PeerError",
+    "average",
+    "average_buffers",
+    "consensus_error",
+    "data",
+    "simulate",
+    "topology",
+]

@@ -1,0 +1,43 @@
+"""Argument checks whose errors name the argument and its value."""
+
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
+    return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return float(value)
+
+
+def choice(name: str, value: T, choices: Collection[T]) -> T:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def sample_counts(samples: Any, clients: int) -> tuple[int, ...]:
+    """One count per client. A client may have no samples, and then only relays."""
+    if not isinstance(samples, Iterable):
+        raise TypeError(f"samples must be a list with a count for each client, not {samples!r}")
+    values = samples.tolist() if hasattr(samples, "tolist") else list(samples)
+    counts = tuple(integer(f"samples[{i}]", value, 0) for i, value in enumerate(values))
+    if len(counts) != clients:
+        raise ValueError(f"the graph has {clients} clients, but samples has {len(counts)} counts")
+    if not any(counts):
+        raise ValueError("no client has any samples")
+    return counts

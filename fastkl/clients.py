@@ -1,0 +1,128 @@
+"""All simulated clients' forward and backward passes, as one batched pass where that is faster."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from fastkl import checks
+
+_TRIAL_STEPS = 8
+
+
+class Clients:
+    """Computes every client's gradient of `loss(model(inputs), targets)`.
+
+    Args:
+        models: one per client, all copies of one network.
+        batched: True runs them as one with `torch.func.vmap`, and False one by one. "auto" times
+            both in the first steps and keeps the faster. It takes the loop for a model that can't
+            be batched or that draws random numbers. The two agree up to rounding; to repeat a
+            run bit for bit, choose one.
+    """
+
+    def __init__(
+        self,
+        models: Iterable[nn.Module],
+        loss: Callable[[Any, Any], Tensor],
+        *,
+        batched: bool | str = "auto",
+    ) -> None:
+        self.models = list(models)
+        if not self.models:
+            raise ValueError("there are no models")
+        self.loss = loss
+        self.batched = checks.choice("batched", batched, (True, False, "auto"))
+        """Becomes True or False once "auto" has decided."""
+        self._may_fall_back = batched == "auto"
+        self._seconds: dict[bool, list[float]] = {True: [], False: []}
+
+    def backward(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
+        """Adds to each model's `.grad`, given one (inputs, targets) each. Returns the losses.
+
+        A step whose batches differ in shape takes the loop.
+        """
+        if len(batches) != len(self.models):
+            raise ValueError(f"there are {len(self.models)} clients but {len(batches)} batches")
+        if self.batched is False or not _stackable(batches):
+            return self._loop(batches)
+        if self.batched is True:
+            return self._batched(batches)
+        batched = len(self._seconds[True]) <= len(self._seconds[False])
+        start = time.perf_counter()
+        losses = self._batched(batches) if batched else self._loop(batches)
+        losses.tolist()  # Waits for the device.
+        self._seconds[batched].append(time.perf_counter() - start)
+        if self.batched == "auto" and 2 * len(self._seconds[False]) == _TRIAL_STEPS:
+            self.batched = min(self._seconds[True]) < min(self._seconds[False])
+        return losses
+
+    def _loop(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
+        losses = []
+        for model, (inputs, targets) in zip(self.models, batches, strict=True):
+            loss = self.loss(model(inputs), targets)
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses)
+
+    def _batched(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
+        def loss_of(tensors: dict[str, Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
+            return self.loss(functional_call(self.models[0], tensors, (inputs,)), targets)
+
+        try:
+            params, buffers = _columns(self.models)
+            # Stacking is differentiable, so gradients reach the models as they do in the loop.
+            stacked = {name: torch.stack(column) for name, column in (params | buffers).items()}
+            inputs, targets = (torch.stack(column) for column in zip(*batches, strict=True))
+            losses = vmap(loss_of)(stacked, inputs, targets)
+        except (RuntimeError, ValueError) as error:
+            if not self._may_fall_back:
+                raise RuntimeError(f"can't batch these clients; use batched=False: {error}") from error
+            self.batched = False
+            return self._loop(batches)
+        losses.sum().backward()
+        with torch.no_grad():
+            for name, column in buffers.items():
+                for buffer, value in zip(column, stacked[name], strict=True):
+                    buffer.copy_(value)
+        return losses.detach()
+
+
+Columns = dict[str, list[Tensor]]
+
+
+def _columns(models: Sequence[nn.Module]) -> tuple[Columns, Columns]:
+    """Each parameter and each buffer, as every client has it."""
+    params: Columns = {}
+    buffers: Columns = {}
+    forms = []
+    for model in models:
+        form: list[object] = []
+        for prefix, module in model.named_modules():
+            form += [type(module), module.training]
+            for columns, tensors in ((params, module._parameters), (buffers, module._buffers)):
+                for name, tensor in tensors.items():
+                    if tensor is not None:
+                        columns.setdefault(f"{prefix}.{name}".lstrip("."), []).append(tensor)
+                        form += [name, tensor.dtype]
+        forms.append(form)
+    if forms.count(forms[0]) != len(forms):
+        raise ValueError("their layers, dtypes or training modes differ")
+    # functional_call wants a tied tensor under one name only.
+    first_names = {id(column[0]): name for name, column in reversed((params | buffers).items())}
+    kept = set(first_names.values())
+    return (
+        {name: column for name, column in params.items() if name in kept},
+        {name: column for name, column in buffers.items() if name in kept},
+    )
+
+
+def _stackable(batches: Sequence[tuple[Any, Any]]) -> bool:
+    return all(
+        isinstance(tensor, Tensor) and (tensor.shape, tensor.dtype) == (first.shape, first.dtype)
+        for batch in batches
+        for tensor, first in zip(batch, batches[0], strict=True)
+    )

@@ -1,0 +1,6 @@
+"""A client's connection to its neighbours."""
+
+from fastkl.comm.peer import Exchange, Letter, Peer, PeerError
+from fastkl.comm.simulation import SimulatedPeer, simulate
+
+__all__ = ["Exchange", "Letter", "Peer", "PeerError", "SimulatedPeer", "simulate"]

@@ -1,0 +1,186 @@
+"""What an optimizer needs of a network, and what happens when a neighbour fails."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from torch import Tensor
+
+from fastkl import checks
+from fastkl.flat import Message
+from fastkl.graph import Graph, abridged
+
+Batch = TypeVar("Batch")
+Terms = Mapping[str, Any]
+Counts = tuple[int, ...] | None
+
+
+class PeerError(RuntimeError):
+    """A client is dead, stalled, out of step or not finite. `rank` says which."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class Exchange(NamedTuple):
+    """Names one exchange of messages. A round has one, or two under gradient tracking."""
+
+    round: int
+    part: int = 0
+
+
+class Letter(NamedTuple):
+    message: Message
+    fresh: bool
+    """False if the message's moment is the one last sent, and need not travel again."""
+    mass: float
+    """The sender's push-sum weight."""
+    finite: Callable[[], bool]
+    """On a GPU it may learn of a bad message late, but the kernels skip one by themselves."""
+
+
+class Peer(ABC):
+    """One client's end of a network. `fastkl.simulate` and `fastkl.connect` make them."""
+
+    def __init__(self, graph: Graph, rank: int, counts: Counts, on_failure: str) -> None:
+        self.graph = graph
+        self.rank = rank
+        self.sample_counts = counts
+        """Every client's number of samples, if they were given."""
+        self.on_failure = on_failure
+        self.lost: set[int] = set()
+        """Neighbours that were dropped under on_failure="continue"."""
+        self.user: object = None
+        """Identifies the optimizer that this peer serves: the last one built on it."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(client {self.rank} of {self.graph})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a peer, or an optimizer that has one, can't be copied or pickled: "
+            "save optimizer.state_dict() instead"
+        )
+
+    def batches(self, loader: Iterable[Batch], steps: int | None = None) -> Iterator[Batch]:
+        """Exactly `steps` batches: a short loader starts over, and a long one is cut.
+
+        By default `steps` is the mean length of all clients' loaders, rounded up.
+        """
+        if steps is not None:
+            steps = checks.integer("steps", steps, 0)
+            return _repeat(loader, lambda: steps, self.rank)
+        if not isinstance(loader, Sized):
+            raise TypeError("this loader has no length, so give batches() a number of steps")
+        total = self._sum_of_lengths(len(loader))
+        return _repeat(loader, lambda: -(-total() // self.graph.size), self.rank)
+
+    def collect(self, exchange: Exchange, own: Letter) -> tuple[dict[int, Letter], PeerError | None]:
+        """The usable letters of an exchange by sender, and the error to raise, if any."""
+        senders = [j for j in self.graph.sources(self.rank, exchange.round) if j not in self.lost]
+        letters, failures = self._receive(exchange, senders)
+        for sender in [j for j, letter in letters.items() if not letter.finite()]:
+            del letters[sender]
+            failures[sender] = f"client {sender} sent a message that is not finite"
+        if not own.finite():
+            reason = f"the weights or state of this client, {self.rank}, are not finite"
+            if self.on_failure == "raise":
+                return letters, PeerError(f"{reason} in round {exchange.round}", self.rank)
+            failures = {j: reason for j in self.graph.neighbours(self.rank) if j not in self.lost}
+            letters = {}
+        for neighbour, reason in failures.items():
+            if self.on_failure == "raise":
+                return letters, PeerError(f"{reason} (round {exchange.round})", neighbour)
+            self._drop(neighbour, reason)
+        return letters, None
+
+    def _drop(self, neighbour: int, reason: str) -> None:
+        self.lost.add(neighbour)
+        warnings.warn(f"client {self.rank} goes on without {neighbour}: {reason}", stacklevel=2)
+        self._announce_loss(neighbour)
+
+    def _warn_if_split(self, lost_edges: Iterable[tuple[int, int]]) -> None:
+        """Warns when more than one part of the graph may still be training."""
+        parts = self.graph.parts(without=lost_edges)
+        own = next(part for part in parts if self.rank in part)
+        if len(own) == 1 or sum(len(part) > 1 for part in parts) > 1:
+            warnings.warn(
+                f"the network has split: clients {abridged(own)} go on apart from the rest",
+                stacklevel=2,
+            )
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Forgets what this client has posted: it has a new optimizer or a checkpoint."""
+
+    @abstractmethod
+    def agree(self, step: int, terms: Callable[[], Terms], params: Sequence[Tensor]) -> None:
+        """Raises unless every client is at this step, on these terms."""
+
+    @abstractmethod
+    def require_ready(self) -> None:
+        """Raises if this client may not take a step now."""
+
+    @abstractmethod
+    def post(self, exchange: Exchange, letter: Letter) -> None:
+        """Starts sending. The buffers stay untouched until the next exchange is collected."""
+
+    @abstractmethod
+    def when_posted(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
+        """Calls `proceed` once it can collect an exchange, which may be in another's step."""
+
+    @abstractmethod
+    def _receive(
+        self, exchange: Exchange, senders: Sequence[int]
+    ) -> tuple[dict[int, Letter], dict[int, str]]:
+        """The letters that came, and why the others did not."""
+
+    @abstractmethod
+    def _announce_loss(self, neighbour: int) -> None: ...
+
+    @abstractmethod
+    def _sum_of_lengths(self, length: int) -> Callable[[], int]: ...
+
+
+def require_same_terms(rank: int, terms: Terms, other_rank: int, other: Terms) -> None:
+    for name in (*terms, *other):
+        mine, theirs = terms.get(name), other.get(name)
+        if mine == theirs:
+            continue
+        pair = f"clients {rank} and {other_rank}"
+        if name == "initial weights":
+            raise ValueError(
+                f"{pair} start from different weights. Seed them alike or copy one model; "
+                'connect(..., initial_weights="rank0") copies for you'
+            )
+        if name == "model" and mine is not None and theirs is not None:
+            raise ValueError(f"{pair} have different models: {_first_difference(mine, theirs)}")
+        raise ValueError(f"{pair} disagree on the {name}: {mine} against {theirs}")
+
+
+def _first_difference(shapes: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> str:
+    for index, (shape, other) in enumerate(zip(shapes, others, strict=False)):
+        if shape != other:
+            return f"parameter {index} has shape {tuple(shape)} against {tuple(other)}"
+    return f"{len(shapes)} parameters against {len(others)}"
+
+
+def checked_graph(graph: Any) -> Graph:
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must come from fastkl.topology, not be a {type(graph).__name__}")
+    return graph
+
+
+def _repeat(loader: Iterable[Batch], steps: Callable[[], int], rank: int) -> Iterator[Batch]:
+    remaining = steps()
+    while remaining:
+        before = remaining
+        for batch in loader:
+            yield batch
+            remaining -= 1
+            if not remaining:
+                return
+        if remaining == before:
+            raise ValueError(f"client {rank}'s loader is empty, or can be read only once")

@@ -1,0 +1,160 @@
+"""A whole network in one process. Letters are handed over, never copied."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import Tensor
+
+from fastkl import checks
+from fastkl.comm.peer import (
+    Counts,
+    Exchange,
+    Letter,
+    Peer,
+    PeerError,
+    Terms,
+    checked_graph,
+    require_same_terms,
+)
+from fastkl.graph import Graph
+
+_LOCKSTEP = (
+    "Every client needs an optimizer, and all must take the same number of steps: "
+    "peer.batches(loader) sees to that"
+)
+
+
+def simulate(
+    graph: Graph, samples: Iterable[int] | None = None, *, on_failure: str = "raise"
+) -> list["SimulatedPeer"]:
+    """One peer per client of `graph`.
+
+    Args:
+        samples: each client's number of training samples. Without them the clients count
+            equally, and KLAdam, whose precision grows with the samples, is refused.
+        on_failure: "raise" or "continue", when a link is cut, or a client dead or not finite.
+    """
+    size = checked_graph(graph).size
+    checks.choice("on_failure", on_failure, ("raise", "continue"))
+    counts = None if samples is None else checks.sample_counts(samples, size)
+    network = _Network(size)
+    return [SimulatedPeer(graph, rank, counts, on_failure, network) for rank in range(size)]
+
+
+class _Network:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.letters: list[dict[Exchange, Letter]] = [{} for _ in range(size)]
+        self.terms: dict[int, dict[int, Terms]] = defaultdict(dict)
+        self.waiting: dict[Exchange, dict[int, Callable[[], None]]] = defaultdict(dict)
+        self.lengths: dict[int, int] = {}
+        self.dead: set[int] = set()
+        self.cut: set[tuple[int, int]] = set()
+        self.dropped: set[tuple[int, int]] = set()
+        self.complete: Exchange | None = None
+        """The last exchange that every client was seen to have posted."""
+
+    def release(self, exchange: Exchange) -> None:
+        """Lets every client proceed once all have posted. One's error does not stop the rest."""
+        if len(self.waiting[exchange]) < self.size - len(self.dead):
+            return
+        errors = []
+        for _, proceed in sorted(self.waiting.pop(exchange).items()):
+            try:
+                proceed()
+            except PeerError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+
+class SimulatedPeer(Peer):
+    def __init__(
+        self, graph: Graph, rank: int, counts: Counts, on_failure: str, network: _Network
+    ) -> None:
+        super().__init__(graph, rank, counts, on_failure)
+        self._network = network
+
+    def cut(self, neighbour: int) -> None:
+        """Injects a fault: the link to `neighbour` carries nothing more, either way."""
+        if neighbour not in self.graph.neighbours(self.rank):
+            raise ValueError(f"client {neighbour} is not a neighbour of client {self.rank}")
+        self._network.cut |= {(self.rank, neighbour), (neighbour, self.rank)}
+
+    def kill(self) -> None:
+        """Injects a fault: this client is gone, and must not step again."""
+        self.restart()
+        self._network.dead.add(self.rank)
+        for exchange in list(self._network.waiting):
+            self._network.release(exchange)
+
+    def restart(self) -> None:
+        network = self._network
+        network.letters[self.rank].clear()
+        network.complete = None
+        for by_client in (*network.terms.values(), *network.waiting.values()):
+            by_client.pop(self.rank, None)
+
+    def agree(self, step: int, terms: Callable[[], Terms], params: Sequence[Tensor]) -> None:
+        own, agreed = terms(), self._network.terms[step]
+        other = next((rank for rank in agreed if rank != self.rank), None)
+        if other is not None:
+            require_same_terms(self.rank, own, other, agreed[other])
+        agreed[self.rank] = own if other is None else agreed[other]
+
+    def require_ready(self) -> None:
+        if self.rank in self._network.dead:
+            raise PeerError(f"client {self.rank} was killed, and can't step", self.rank)
+        for exchange, waiting in self._network.waiting.items():
+            if self.rank in waiting:
+                clients = set(range(self.graph.size)) - self._network.dead
+                raise self._out_of_step(min(clients - set(waiting)), exchange)
+
+    def post(self, exchange: Exchange, letter: Letter) -> None:
+        letters = self._network.letters[self.rank]
+        letters[exchange] = letter
+        if len(letters) > 2:
+            del letters[min(letters)]
+
+    def when_posted(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
+        self._network.waiting[exchange][self.rank] = proceed
+        self._network.release(exchange)
+
+    def _receive(
+        self, exchange: Exchange, senders: Sequence[int]
+    ) -> tuple[dict[int, Letter], dict[int, str]]:
+        network = self._network
+        if exchange != network.complete:
+            for client, letters in enumerate(network.letters):
+                if exchange not in letters and client not in network.dead:
+                    raise self._out_of_step(client, exchange)
+            network.complete = exchange
+        failures = {j: f"client {j} is dead" for j in senders if j in network.dead}
+        for sender in senders:
+            if (self.rank, sender) in network.cut:
+                failures.setdefault(sender, f"the link to client {sender} is cut")
+        return {j: network.letters[j][exchange] for j in senders if j not in failures}, failures
+
+    def _out_of_step(self, client: int, exchange: Exchange) -> PeerError:
+        return PeerError(
+            f"client {self.rank} can't step again: client {client} has not taken its step of "
+            f"round {exchange.round}. {_LOCKSTEP}",
+            client,
+        )
+
+    def _announce_loss(self, neighbour: int) -> None:
+        self._network.dropped.add((self.rank, neighbour))
+        self._warn_if_split(self._network.dropped)
+
+    def _sum_of_lengths(self, length: int) -> Callable[[], int]:
+        network = self._network
+        network.lengths[self.rank] = length
+
+        def total() -> int:
+            if len(network.lengths) < network.size:
+                raise RuntimeError(
+                    "call batches() on every peer before reading any, or give it a number of steps"
+                )
+            return sum(network.lengths.values())
+
+        return total

@@ -1,0 +1,97 @@
+"""The clients' models taken together."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@torch.no_grad()
+def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> Model:
+    """A new model with the mean of the models' parameters and buffers.
+
+    `weights` need not sum to 1. Buffers that are not floating point are the first model's.
+    """
+    models = list(models)
+    columns = _columns(models, buffers=True)
+    shares = _shares(weights, len(models))
+    averaged = copy.deepcopy(models[0])
+    for tensor, column in zip(named_tensors(averaged).values(), columns, strict=True):
+        tensor.grad = None
+        if tensor.is_floating_point():
+            tensor.copy_(_mean(column, shares))
+    return averaged
+
+
+@torch.no_grad()
+def average_buffers(models: Iterable[nn.Module]) -> None:
+    """Sets every model's floating-point buffers, such as BatchNorm's statistics, to their mean."""
+    models = list(models)
+    shares = _shares(None, len(models))
+    for column in _columns(models, buffers=True):
+        if column[0].is_floating_point() and not isinstance(column[0], nn.Parameter):
+            mean = _mean(column, shares)
+            for tensor in column:
+                tensor.copy_(mean)
+
+
+@torch.no_grad()
+def consensus_error(models: Iterable[nn.Module]) -> float:
+    """The squared distance of a weight from its mean, averaged over the clients and weights."""
+    models = list(models)
+    columns = _columns(models, buffers=False)
+    shares = _shares(None, len(models))
+    total = 0.0
+    for column in columns:
+        mean = _mean(column, shares)
+        total += sum(float((tensor.to(mean) - mean).square().sum()) for tensor in column)
+    return total / max(1, len(models) * sum(column[0].numel() for column in columns))
+
+
+def named_tensors(model: nn.Module, buffers: bool = True) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers() if buffers else ()))
+
+
+def _columns(models: Sequence[nn.Module], buffers: bool) -> list[tuple[Tensor, ...]]:
+    """Each tensor of the model, as every client has it."""
+    if not models:
+        raise ValueError("there are no models")
+    for index, model in enumerate(models):
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model {index} is a {type(model).__name__}, not an nn.Module")
+    tensors = [named_tensors(model, buffers) for model in models]
+    shapes = [{name: tuple(t.shape) for name, t in named.items()} for named in tensors]
+    for index, other in enumerate(shapes):
+        for name in (*shapes[0], *other):
+            if shapes[0].get(name) != other.get(name):
+                raise ValueError(
+                    f"models 0 and {index} differ: the shape of {name} is "
+                    f"{shapes[0].get(name, 'absent')} against {other.get(name, 'absent')}"
+                )
+    return [tuple(named[name] for named in tensors) for name in tensors[0]]
+
+
+def _shares(weights: Iterable[float] | None, count: int) -> list[float]:
+    values = [1.0] * count if weights is None else [float(weight) for weight in weights]
+    if len(values) != count:
+        raise ValueError(f"there are {count} models but {len(values)} weights")
+    if count and not (all(0 <= value < math.inf for value in values) and any(values)):
+        raise ValueError(f"weights must be finite, non-negative and not all zero, not {values}")
+    return [value / sum(values) for value in values]
+
+
+def _mean(column: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
+    """Where all clients agree, the mean is their value to the bit, infinite ones included."""
+    first = column[0].to("cpu", torch.float64)
+    mean, agreed = torch.zeros_like(first), torch.ones_like(first, dtype=torch.bool)
+    for tensor, share in zip(column, shares, strict=True):
+        if share:
+            mean.add_(tensor.to(first), alpha=share)
+            agreed &= tensor.to(first) == first
+    return torch.where(agreed, first, mean)

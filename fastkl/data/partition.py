@@ -1,0 +1,73 @@
+"""Label-skewed partitions."""
+
+from typing import Any
+
+import numpy as np
+
+from fastkl import checks
+
+
+def dirichlet_partition(
+    labels: Any, clients: int, alpha: float, *, imbalance: float = 1.0, seed: int = 0
+) -> list[np.ndarray]:
+    """Each client's sample indices. Every sample goes to exactly one client.
+
+    Each class is shared out in Dirichlet(alpha) proportions: at 0.01 it nearly all goes to one
+    client, and at 100 evenly to all. Clients with under a tenth of the mean size are then topped
+    up from the largest.
+
+    Args:
+        imbalance: unless it is 1, samples move until client 0's size is this share of the mean
+            size of the others.
+    """
+    labels = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
+    clients = checks.integer("clients", clients)
+    checks.positive("alpha", alpha)
+    checks.positive("imbalance", imbalance)
+    if labels.ndim != 1:
+        raise ValueError(f"labels must hold one class per sample, but its shape is {labels.shape}")
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise ValueError(f"the label of sample {np.isnan(labels).argmax()} is NaN")
+    if len(labels) < clients:
+        raise ValueError(f"{len(labels)} samples are too few for {clients} clients")
+    rng = np.random.default_rng(checks.integer("seed", seed, 0))
+    classes = np.unique(labels, return_inverse=True)[1]
+    owners = np.empty(len(labels), dtype=np.int64)
+    for members in _grouped(classes, classes.max() + 1):
+        counts = _apportion(rng.dirichlet(np.full(clients, alpha)), len(members))
+        owners[rng.permutation(members)] = np.repeat(np.arange(clients), counts)
+
+    sizes = np.bincount(owners, minlength=clients)
+    targets = _target_sizes(sizes, imbalance)
+    givers = zip(_grouped(owners, clients), sizes - targets, strict=True)
+    moved = np.concatenate([rng.permutation(part)[: max(0, spare)] for part, spare in givers])
+    # In class order, so that a client that is topped up gets few classes and stays skewed.
+    moved = moved[np.argsort(classes[moved], kind="stable")]
+    owners[moved] = np.repeat(np.arange(clients), np.maximum(0, targets - sizes))
+    return _grouped(owners, clients)
+
+
+def _grouped(keys: np.ndarray, count: int) -> list[np.ndarray]:
+    ends = np.bincount(keys, minlength=count).cumsum()
+    return np.split(np.argsort(keys, kind="stable"), ends[:-1])
+
+
+def _apportion(weights: np.ndarray, total: int) -> np.ndarray:
+    """Whole numbers in proportion to `weights` that add up to `total`."""
+    if not weights.any():
+        weights = np.ones(len(weights))
+    cumulative = weights.cumsum()
+    return np.diff(np.rint(cumulative / cumulative[-1] * total).astype(np.int64), prepend=0)
+
+
+def _target_sizes(sizes: np.ndarray, imbalance: float) -> np.ndarray:
+    total, others = int(sizes.sum()), len(sizes) - 1
+    if imbalance == 1 or not others:
+        return _with_minimum(sizes, total)
+    first = min(max(1, round(total * imbalance / (imbalance + others))), total - others)
+    return np.concatenate([[first], _with_minimum(sizes[1:], total - first)])
+
+
+def _with_minimum(sizes: np.ndarray, total: int) -> np.ndarray:
+    least = max(1, total // (10 * len(sizes)))
+    return least + _apportion(np.maximum(0, sizes - least), total - least * len(sizes))

@@ -1,0 +1,58 @@
+"""Where each parameter lives in a flat buffer, and how a message is laid out.
+
+A flat buffer holds every tensor in row-major order, whatever its strides, so clients whose
+parameters have different memory formats can still exchange messages.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16
+"""Every tensor starts at a multiple of this many elements, so vector loads are aligned."""
+
+HEADER = 32
+"""Elements before a message's main vector. The first is 1 if the message is not finite."""
+
+
+class Layout:
+    def __init__(self, shapes: Iterable[Sequence[int]]) -> None:
+        self.shapes = tuple(tuple(shape) for shape in shapes)
+        self.counts = tuple(math.prod(shape) for shape in self.shapes)
+        padded = (-(-count // ALIGNMENT) * ALIGNMENT for count in self.counts)
+        *offsets, self.size = accumulate(padded, initial=0)
+        self.offsets = tuple(offsets)
+
+    def view(self, buffer: Tensor, index: int) -> Tensor:
+        """Parameter `index`'s part of a flat buffer, in the parameter's shape."""
+        return buffer.narrow(0, self.offsets[index], self.counts[index]).view(self.shapes[index])
+
+
+class Message(NamedTuple):
+    main: Tensor
+    """The header, then a flat vector: weights, or a gradient tracker."""
+    moment: Tensor | None = None
+    """A flat vector that stands for the second moment: a variance, precision or scale."""
+
+    @property
+    def vector(self) -> Tensor:
+        return self.main[HEADER:]
+
+    @property
+    def not_finite(self) -> Tensor:
+        return self.main[0]
+
+    def to(self, device: torch.device) -> "Message":
+        if self.main.device == device:
+            return self
+        moment = None if self.moment is None else self.moment.to(device)
+        return Message(self.main.to(device), moment)
+
+
+def state_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The dtype of state and arithmetic: float32, or float64 if any parameter is."""
+    return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32

@@ -1,0 +1,233 @@
+"""A communication graph and its mixing weights. `fastkl.topology` builds them."""
+
+import hashlib
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from fastkl.spectrum import largest_eigenvalue
+
+TOLERANCE = 1e-6
+"""How far from 1 a sum of weights may be: a float32 matrix must pass."""
+
+_LARGEST_DENSE = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Links:
+    """One round's off-diagonal weights: `receivers[k]` gives `weights[k]` to `senders[k]`."""
+
+    size: int
+    receivers: np.ndarray
+    senders: np.ndarray
+    weights: np.ndarray
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """The diagonal: what each client does not send away."""
+        return 1 - np.bincount(self.senders, self.weights, self.size)
+
+    @cached_property
+    def taken(self) -> np.ndarray:
+        return np.bincount(self.receivers, self.weights, self.size)
+
+    @cached_property
+    def transposed(self) -> "Links":
+        return Links.sorted(self.size, self.senders, self.receivers, self.weights)
+
+    @classmethod
+    def sorted(
+        cls, size: int, receivers: np.ndarray, senders: np.ndarray, weights: np.ndarray
+    ) -> "Links":
+        order = np.lexsort((senders, receivers))
+        return cls(size, receivers[order], senders[order], weights[order].astype(np.float64))
+
+    @classmethod
+    def split_evenly(cls, size: int, receivers: np.ndarray, senders: np.ndarray) -> "Links":
+        """Each sender shares equally between itself and its receivers."""
+        return cls.sorted(size, receivers, senders, 1 / (1 + np.bincount(senders)[senders]))
+
+    def row(self, client: int) -> dict[int, float]:
+        if client not in self._rows:
+            part = slice(*self.receivers.searchsorted([client, client + 1]))
+            senders, weights = self.senders[part].tolist(), self.weights[part].tolist()
+            self._rows[client] = dict(zip(senders, weights, strict=True))
+        return self._rows[client].copy()
+
+    @cached_property
+    def _rows(self) -> dict[int, dict[int, float]]:
+        return {}
+
+    def mix(self, values: np.ndarray) -> np.ndarray:
+        received = np.bincount(self.receivers, self.weights * values[self.senders], self.size)
+        return self.kept * values + received
+
+
+class Graph:
+    """Who listens to whom in each round, and with what weight. Rounds repeat with `period`.
+
+    Every round's matrix is column-stochastic. It is held sparsely.
+    """
+
+    def __init__(self, name: str, rounds: Sequence[Links], *, metropolis: bool = False) -> None:
+        self.name = name
+        self.size = rounds[0].size
+        self.period = len(rounds)
+        self._rounds = tuple(rounds)
+        self._metropolis = metropolis
+        self._require_connected()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def links(self, round: int = 0) -> Links:
+        return self._rounds[operator.index(round) % self.period]
+
+    def matrix(self, round: int = 0) -> torch.Tensor:
+        """The dense float64 matrix: entry (i, j) is the weight that client i gives client j."""
+        links = self.links(round)
+        dense = np.diag(links.kept.astype(np.float64))
+        dense[links.receivers, links.senders] = links.weights
+        return torch.from_numpy(dense)
+
+    def sources(self, client: int, round: int = 0) -> dict[int, float]:
+        """The clients that `client` hears in a round, with the weight that it gives each."""
+        return self.links(round).row(client)
+
+    def targets(self, client: int, round: int = 0) -> dict[int, float]:
+        """The clients that hear `client` in a round, with the weight that each gives it."""
+        return self.links(round).transposed.row(client)
+
+    def neighbours(self, client: int) -> list[int]:
+        """Every client that `client` hears, or is heard by, in any round."""
+        rows = (side.row(client) for links in self._rounds for side in (links, links.transposed))
+        return sorted(set().union(*rows))
+
+    @cached_property
+    def doubly_stochastic(self) -> bool:
+        return all(abs(links.kept + links.taken - 1).max() <= TOLERANCE for links in self._rounds)
+
+    @cached_property
+    def undirected(self) -> bool:
+        """Whether every round's matrix is symmetric."""
+        return all(
+            np.array_equal(links.senders, links.transposed.senders)
+            and np.array_equal(links.receivers, links.transposed.receivers)
+            and np.allclose(links.weights, links.transposed.weights, rtol=0, atol=TOLERANCE)
+            for links in self._rounds
+        )
+
+    @cached_property
+    def spectral_gap(self) -> float:
+        """1 − Δ, where Δ = ‖W − J‖₂ is the factor by which a round shrinks disagreement.
+
+        With a period, Δ is the per-round root of the norm over one period. For weights that are
+        not doubly stochastic it is the second largest eigenvalue's modulus.
+        """
+        if self.doubly_stochastic and self.size > _LARGEST_DENSE:
+            contraction = largest_eigenvalue(self._mix_there_and_back, self.size) ** 0.5
+        else:
+            product = self.matrix().numpy()
+            for round in range(1, self.period):
+                product = self.matrix(round).numpy() @ product
+            if self.doubly_stochastic:
+                contraction = np.linalg.norm(product - 1 / self.size, 2)
+            else:
+                contraction = np.sort(abs(np.linalg.eigvals(product)))[-2]
+        # A root would blow rounding error up: one period of exponential(2ᵏ) averages exactly.
+        return 1.0 if contraction < 1e-7 else max(0.0, 1 - float(contraction) ** (1 / self.period))
+
+    @cached_property
+    def laplacian_range(self) -> tuple[float, float]:
+        """The least positive and the greatest eigenvalue of I − W, on a fixed undirected graph."""
+        if self.size <= _LARGEST_DENSE:
+            eigenvalues = 1 - np.linalg.eigvalsh(self.matrix().numpy())
+            return (float(eigenvalues[-2]), float(eigenvalues[0])) if self.size > 1 else (1.0, 1.0)
+        mix = self.links().mix
+        slowest = largest_eigenvalue(lambda v: (v + mix(v)) / 2 - v.mean(), self.size)
+        return 2 * (1 - slowest), 2 * largest_eigenvalue(lambda v: (v - mix(v)) / 2, self.size)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for graphs with equal weights, however they were built."""
+        digest = hashlib.sha256(str((self.size, self.period)).encode())
+        for links in self._rounds:
+            for array in (links.receivers, links.senders, np.rint(links.weights * 1e9)):
+                digest.update(array.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def for_push_sum(self) -> "Graph":
+        """The same links, split evenly by each sender. Weights given as a matrix are kept."""
+        if not self._metropolis:
+            return self
+        rounds = [Links.split_evenly(self.size, r.receivers, r.senders) for r in self._rounds]
+        return Graph(self.name, rounds)
+
+    def parts(self, without: Iterable[tuple[int, int]] = ()) -> list[list[int]]:
+        """The sets of clients that stay connected, in either direction, once edges are removed."""
+        receivers, senders = self._all_links()
+        lost = [a * self.size + b for edge in without for a, b in (edge, edge[::-1])]
+        alive = ~np.isin(receivers * self.size + senders, lost)
+        ends = receivers[alive], senders[alive]
+        labels = _reach(self.size, np.concatenate(ends), np.concatenate(ends[::-1]))
+        parts: dict[int, list[int]] = {}
+        for client, label in enumerate(labels.tolist()):
+            parts.setdefault(label, []).append(client)
+        return list(parts.values())
+
+    def _all_links(self) -> tuple[np.ndarray, np.ndarray]:
+        return (
+            np.concatenate([links.receivers for links in self._rounds]),
+            np.concatenate([links.senders for links in self._rounds]),
+        )
+
+    def _mix_there_and_back(self, values: np.ndarray) -> np.ndarray:
+        values = values - values.mean()
+        for links in (*self._rounds, *(r.transposed for r in reversed(self._rounds))):
+            values = links.mix(values)
+        return values - values.mean()
+
+    def _require_connected(self) -> None:
+        parts = self.parts()
+        if len(parts) > 1:
+            shown = abridged([abridged(part) for part in parts])
+            raise ValueError(f"{self.name} is disconnected, with parts {shown}")
+        if self.undirected:
+            return
+        receivers, senders = self._all_links()
+        for ends, verb in (((senders, receivers), "hear from"), ((receivers, senders), "reach")):
+            cut_off = np.flatnonzero(_reach(self.size, *ends)).tolist()
+            if cut_off:
+                raise ValueError(
+                    f"{self.name} is not strongly connected: "
+                    f"clients {abridged(cut_off)} never {verb} client 0"
+                )
+
+
+def abridged(items: Sequence[object], most: int = 10) -> str:
+    rest = f", and {len(items) - most} more" if len(items) > most else ""
+    return f"[{', '.join(map(str, items[:most]))}{rest}]"
+
+
+def _reach(size: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Labels each client with the lowest client from which a search reaches it."""
+    order = np.argsort(starts, kind="stable")
+    bounds, ends = starts[order].searchsorted(np.arange(size + 1)), ends[order]
+    labels = np.full(size, -1)
+    for root in range(size):
+        if labels[root] >= 0:
+            continue
+        labels[root] = root
+        frontier = [root]
+        while frontier:
+            client = frontier.pop()
+            following = ends[bounds[client] : bounds[client + 1]]
+            following = following[labels[following] < 0]
+            labels[following] = root
+            frontier.extend(following.tolist())
+    return labels

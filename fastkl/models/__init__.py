@@ -1,0 +1,5 @@
+"""Networks for experiments."""
+
+from fastkl.models.small import SmallCNN, mlp
+
+__all__ = ["SmallCNN", "mlp"]

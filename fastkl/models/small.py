@@ -1,0 +1,65 @@
+"""Networks small enough for hundreds of runs on a CPU."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def mlp(shape: tuple[int, ...], classes: int, width: int = 64) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        _linear(math.prod(shape), width),
+        nn.ReLU(),
+        _linear(width, width),
+        nn.ReLU(),
+        _linear(width, classes),
+    )
+
+
+class SmallCNN(nn.Module):
+    """Three convolutions of stride 2, each with GroupNorm and ReLU, and a linear classifier."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        channels, height, width = shape
+        if height % 8 or width % 8:
+            raise ValueError(f"an image's sides must be multiples of 8, not {height} and {width}")
+        self.stages = nn.Sequential(_Stage(channels, 16, 4), _Stage(16, 32, 2), _Stage(32, 64, 2))
+        self.classifier = _linear(height * width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.stages(images.permute(0, 2, 3, 1)).flatten(1))
+
+
+class _Stage(nn.Module):
+    """Conv2d(stride=2), GroupNorm(1) and ReLU on channels-last images.
+
+    Written as a matrix product, it batches across clients about twice as fast as Conv2d does.
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__()
+        self.kernel = kernel
+        fan_in = kernel * kernel * inputs
+        self.weight = nn.Parameter(torch.randn(fan_in, outputs) / fan_in**0.5)
+        self.gain = nn.Parameter(torch.ones(outputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.kernel == 2:
+            patches = images.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3)
+        else:
+            padded = F.pad(images, (0, 0, *[self.kernel // 2 - 1] * 4))
+            patches = padded.unfold(1, self.kernel, 2).unfold(2, self.kernel, 2).movedim(3, 5)
+        features = patches.flatten(3) @ self.weight
+        normalised = F.layer_norm(features, features.shape[1:])
+        return torch.addcmul(self.bias, normalised, self.gain).relu_()
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=inputs**-0.5)
+    nn.init.zeros_(layer.bias)
+    return layer

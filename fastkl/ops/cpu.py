@@ -1,0 +1,47 @@
+"""The cpu back end: one threaded SIMD pass in C++."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastkl import _C
+from fastkl.ops.table import DTYPES, Table, address
+from fastkl.ops.work import Pass
+
+
+def obstacle(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else f"can't step {device.type} tensors"
+
+
+def run(work: Pass) -> None:
+    work.check_messages()
+    tensors, inbox, outbox = work.tensors, work.inbox, work.outbox
+    if tensors.plan is None:
+        tensors.plan = Table(tensors)
+    table = tensors.plan
+    table.refresh(tensors)
+    message = outbox or (inbox.own if inbox else None)
+    heard = zip(inbox.neighbours, inbox.weights, strict=True) if inbox else ()
+    _C.step(
+        work.phase.name,
+        table.rows,
+        table.walks,
+        np.array(work.settings, dtype=np.float64),
+        DTYPES.index(work.steps.dtype),
+        message is not None and message.main.dtype == torch.bfloat16,
+        [vector.data_ptr() for vector in work.state],
+        work.steps.data_ptr(),
+        address(work.residual),
+        [(main.data_ptr(), address(moment), weight) for (main, moment), weight in heard],
+        address(inbox.own.moment) if inbox else 0,
+        outbox.main.data_ptr() if outbox else 0,
+        address(outbox.moment) if outbox else 0,
+        _number(work.loss_scale, 1.0),
+        _number(work.overflow, 0.0) != 0,
+        torch.get_num_threads(),
+    )
+    torch.autograd.graph.increment_version(tensors.params)
+
+
+def _number(scalar: Tensor | None, default: float) -> float:
+    return default if scalar is None else float(scalar)

@@ -1,0 +1,68 @@
+"""The pointer table through which kernels reach parameters and gradients where torch put them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastkl.ops.work import Tensors
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+"""A dtype's code is its position."""
+
+# csrc/step.h (Row) and fastkl_kernels/driver.py read these columns.
+PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK, PARAM_DTYPE, GRAD_DTYPE = range(10)
+
+
+class Table:
+    """One row per parameter.
+
+    A tensor that is not contiguous has a walk: an index into `walks`, which there holds its
+    number of dimensions and then each one's size and stride, innermost first.
+    """
+
+    def __init__(self, tensors: Tensors) -> None:
+        layout = tensors.layout
+        walks = [0]
+        rows = []
+        for index, (param, grad) in enumerate(zip(tensors.params, tensors.grads, strict=True)):
+            pair = param, param if grad is None else grad
+            place = layout.offsets[index], layout.counts[index], tensors.groups[index]
+            walk_starts = [_append_walk(tensor, walks) for tensor in pair]
+            codes = [DTYPES.index(tensor.dtype) for tensor in pair]
+            rows.append([0, 0, *place, tensors.frozen[index], *walk_starts, *codes])
+        self.rows = np.array(rows, dtype=np.int64).reshape(-1, GRAD_DTYPE + 1)
+        self.walks = np.array(walks, dtype=np.int64)
+        self._addresses: tuple[list[int], list[int]] | None = None
+
+    def refresh(self, tensors: Tensors) -> bool:
+        """Reads the addresses again, and says whether any has changed."""
+        addresses = (
+            [param.data_ptr() for param in tensors.params],
+            [0 if grad is None else grad.data_ptr() for grad in tensors.grads],
+        )
+        if addresses == self._addresses:
+            return False
+        self.rows[:, PARAM], self.rows[:, GRAD] = addresses
+        if 0 in addresses[0]:
+            for index in np.flatnonzero((self.rows[:, PARAM] == 0) & (self.rows[:, COUNT] > 0)):
+                raise ValueError(f"parameter {index} has no storage of its own")
+        self._addresses = addresses
+        return True
+
+
+def _append_walk(tensor: Tensor, walks: list[int]) -> int:
+    if tensor.is_contiguous():
+        return 0
+    dimensions: list[list[int]] = []
+    for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
+        if dimensions and stride == dimensions[-1][0] * dimensions[-1][1]:
+            dimensions[-1][0] *= size
+        elif size > 1:
+            dimensions.append([size, stride])
+    start = len(walks)
+    walks += [len(dimensions), *(number for dimension in dimensions for number in dimension)]
+    return start
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

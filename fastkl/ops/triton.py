@@ -1,0 +1,125 @@
+"""The triton back end: one launch per dtype, and nothing that waits for the device."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address
+from fastkl.ops.work import Pass, Tensors
+from fastkl_kernels import memory, rules, scalars
+from fastkl_kernels.driver import step_kernel
+
+BLOCK = 1024
+WARPS = 8
+
+_CODES = tl.float32, tl.float64, tl.bfloat16, tl.float16
+_WIRES = {torch.float32: tl.float32, torch.float64: tl.float64, torch.bfloat16: tl.bfloat16}
+
+
+def obstacle(device: torch.device) -> str | None:
+    # The interpreter follows addresses on the host, and a compiled kernel on the device.
+    if memory.INTERPRETED.value:
+        return None if device.type == "cpu" else "steps only CPU tensors under TRITON_INTERPRET=1"
+    if device.type != "cuda":
+        return f"can't step {device.type} tensors; it needs CUDA, or TRITON_INTERPRET=1"
+    return None
+
+
+class _Plan:
+    """The pointer table on the device, and each launch's list of blocks."""
+
+    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+        self.table = Table(tensors)
+        self.walks = _upload(self.table.walks, device)
+        self.tickets = torch.zeros(len(self.table.rows), dtype=torch.int32, device=device)
+        self.launches: list[tuple[Tensor, int, int]] = []
+        dtypes = self.table.rows[:, [PARAM_DTYPE, GRAD_DTYPE]]
+        for pair in np.unique(dtypes, axis=0):
+            members = np.flatnonzero((dtypes == pair).all(1))
+            # An empty tensor gets a block too, to count its step.
+            counts = np.maximum(1, -(-self.table.rows[members, COUNT] // BLOCK))
+            within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+            blocks = np.stack([np.repeat(members, counts), within], 1)
+            self.launches.append((_upload(blocks, device), *pair.tolist()))
+
+
+def run(work: Pass) -> None:
+    device = work.steps.device
+    # NumPy, which interprets the kernels, warns of arithmetic in lanes that are masked off.
+    guard: Any = np.errstate(all="ignore") if device.type == "cpu" else torch.cuda.device(device)
+    with guard:
+        for arguments in launches(work):
+            step_kernel[(len(arguments["blocks"]),)](**arguments, num_warps=WARPS)
+    torch.autograd.graph.increment_version(work.tensors.params)
+
+
+def launches(work: Pass) -> list[dict[str, Any]]:
+    """The kernel's arguments, once for each pair of parameter and gradient dtypes."""
+    work.check_messages()
+    phase, tensors, inbox, outbox = work.phase, work.tensors, work.inbox, work.outbox
+    device, dtype = work.steps.device, work.steps.dtype
+    if tensors.plan is None:
+        tensors.plan = _Plan(tensors, device)
+    plan = tensors.plan
+    plan.table.refresh(tensors)
+
+    def small(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        array = np.asarray(values, dtype=str(dtype).removeprefix("torch."))
+        return _cached_upload(array.tobytes(), array.dtype, device, stream)
+
+    def scalar(value: Tensor | None) -> Tensor | None:
+        return None if value is None else value.to(device, torch.float32, non_blocking=True)
+
+    lr_addresses = [s.lr.data_ptr() if isinstance(s.lr, Tensor) else 0 for s in work.settings]
+    settings = [
+        scalars.extend([0.0 if isinstance(value, Tensor) else value for value in setting])
+        for setting in work.settings
+    ]
+    heard = [[m.main.data_ptr(), address(m.moment)] for m in inbox.neighbours] if inbox else []
+    messages = work.messages()
+    shared = {
+        "rows": small(plan.table.rows),
+        "walks": plan.walks,
+        "settings": small(settings, dtype),
+        "lr_addresses": small(lr_addresses) if any(lr_addresses) else None,
+        "steps": work.steps,
+        "tickets": plan.tickets,
+        "state": tuple(work.state),
+        "residual": work.residual,
+        "neighbours": small(heard or [[0, 0]]) if inbox else None,
+        "weights": small(inbox.weights or [0], dtype) if inbox else None,
+        "degree": len(heard),
+        "own_moment": inbox.own.moment if inbox else None,
+        "outbox": outbox.main if outbox else None,
+        "outbox_moment": outbox.moment if outbox else None,
+        "loss_scale": scalar(work.loss_scale),
+        "overflow": scalar(work.overflow),
+        "RULE": getattr(rules, phase.name),
+        "TERMS": getattr(rules, f"{phase.name}_terms", None),
+        "WRITTEN": sum(1 << k for k, name in enumerate(phase.state) if name not in phase.read_only),
+        "GRADIENT": phase.gradient,
+        "MIXES_STATE": phase.mixes not in (None, "weights"),
+        "WIRE": _WIRES[messages[0].main.dtype if messages else dtype],
+        "BLOCK": BLOCK,
+    }
+    return [
+        {**shared, "blocks": blocks, "PARAM_DTYPE": _CODES[param], "GRAD_DTYPE": _CODES[grad]}
+        for blocks, param, grad in plan.launches
+    ]
+
+
+def _upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, a copy is queued on the stream and the host does not wait for it."""
+    host = torch.from_numpy(array.copy())
+    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_upload(data: bytes, dtype: np.dtype, device: torch.device, stream: object) -> Tensor:
+    """Addresses and weights recur every round or two, so most steps upload nothing."""
+    return _upload(np.frombuffer(data, dtype), device)

@@ -1,0 +1,21 @@
+"""The optimizers. Each is a `torch.optim.Optimizer` that can take a peer."""
+
+from fastkl.optim.base import GossipOptimizer
+from fastkl.optim.corrected_adam import CorrectedAdam
+from fastkl.optim.euclidean_adam import EuclideanAdam
+from fastkl.optim.gossip_sgd import GossipSGD
+from fastkl.optim.gradient_tracking import GradientTracking
+from fastkl.optim.kl_adam import KLAdam
+from fastkl.optim.qgm import QGM
+from fastkl.optim.sgp import SGP
+
+__all__ = [
+    "QGM",
+    "SGP",
+    "CorrectedAdam",
+    "EuclideanAdam",
+    "GossipOptimizer",
+    "GossipSGD",
+    "GradientTracking",
+    "KLAdam",
+]

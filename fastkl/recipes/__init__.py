@@ -1,0 +1,1 @@
+"""Experiments. They need the `recipes` extra."""

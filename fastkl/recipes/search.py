@@ -1,0 +1,34 @@
+"""The learning-rate search that every method gets."""
+
+from collections.abc import Callable
+
+SIZE = 4
+MOST = 9
+
+
+def search(score: Callable[[float], float], start: float) -> dict[float, float]:
+    """Scores learning rates, climbing by factors of 2 from `start`.
+
+    It tries `SIZE` of them, and more only while the best is the lowest or highest tried. Once the
+    best is inside, what is left of the budget halves the gap to its better neighbour.
+    """
+    scores = {lr: score(lr) for lr in (start, 2 * start)}
+    while len(scores) < MOST:
+        rates = sorted(scores)
+        place = rates.index(best(scores))
+        if place == 0:
+            lr = rates[0] / 2
+        elif place == len(rates) - 1:
+            lr = rates[-1] * 2
+        elif len(scores) < SIZE:
+            neighbour = max(rates[place - 1], rates[place + 1], key=scores.__getitem__)
+            lr = float(f"{(rates[place] * neighbour) ** 0.5:.2g}")
+        else:
+            break
+        scores[lr] = score(lr)
+    return scores
+
+
+def best(scores: dict[float, float]) -> float:
+    """A tie goes to the lower rate, which leads the search away from divergence."""
+    return max(sorted(scores), key=scores.__getitem__)

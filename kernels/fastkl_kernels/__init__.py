@@ -1,0 +1,1 @@
+"""fastkl's Triton kernels. Only `fastkl.ops` uses them."""
