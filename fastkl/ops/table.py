@@ -12,6 +12,9 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # csrc/step.h (Row) and fastkl_kernels/driver.py read these columns.
 PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK, PARAM_DTYPE, GRAD_DTYPE = range(10)
 
+_NOWHERE = 16
+"""Stands in for an empty gradient's address, since 0 means that there is no gradient."""
+
 
 class Table:
     """One row per parameter.
@@ -34,20 +37,21 @@ class Table:
         self.walks = np.array(walks, dtype=np.int64)
         self._addresses: tuple[list[int], list[int]] | None = None
 
-    def refresh(self, tensors: Tensors) -> bool:
-        """Reads the addresses again, and says whether any has changed."""
+    def refresh(self, tensors: Tensors) -> None:
+        """Reads the addresses again."""
         addresses = (
             [param.data_ptr() for param in tensors.params],
-            [0 if grad is None else grad.data_ptr() for grad in tensors.grads],
+            [0 if grad is None else grad.data_ptr() or _NOWHERE for grad in tensors.grads],
         )
         if addresses == self._addresses:
-            return False
+            return
+        self._addresses = None
         self.rows[:, PARAM], self.rows[:, GRAD] = addresses
-        if 0 in addresses[0]:
-            for index in np.flatnonzero((self.rows[:, PARAM] == 0) & (self.rows[:, COUNT] > 0)):
-                raise ValueError(f"parameter {index} has no storage of its own")
+        if 0 in addresses[0] or _NOWHERE in addresses[1]:
+            absent = (self.rows[:, PARAM] == 0) | (self.rows[:, GRAD] == _NOWHERE)
+            for index in np.flatnonzero(absent & (self.rows[:, COUNT] > 0)):
+                raise ValueError(f"parameter {index} or its gradient has no storage")
         self._addresses = addresses
-        return True
 
 
 def _append_walk(tensor: Tensor, walks: list[int]) -> int:

@@ -14,7 +14,8 @@ from fastkl_kernels import memory, rules, scalars
 from fastkl_kernels.driver import step_kernel
 
 BLOCK = 1024
-WARPS = 8
+WARPS = 4
+"""Eight elements a thread, so that 16-bit tensors too are read 128 bits at a time."""
 
 _CODES = tl.float32, tl.float64, tl.bfloat16, tl.float16
 _WIRES = {torch.float32: tl.float32, torch.float64: tl.float64, torch.bfloat16: tl.bfloat16}

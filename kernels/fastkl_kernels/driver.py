@@ -1,7 +1,5 @@
 """The one kernel. It finds a block's tensors, sums over the neighbours, and applies a rule."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -14,6 +12,7 @@ ROW_COLUMNS = tl.constexpr(10)
 HEADER = tl.constexpr(32)
 
 Block = tl.tensor
+Many = tl.tuple
 
 
 @triton.jit(do_not_specialize=["degree"])
@@ -25,11 +24,11 @@ def step_kernel(
     lr_addresses: Block,  # per group: where a learning rate on the device is, or 0
     steps: Block,
     tickets: Block,
-    state: Any,
+    state: Many,
     residual: Block,
     neighbours: Block,  # per neighbour: the addresses of its main vector and moment
     weights: Block,
-    degree: int,
+    degree: Block,
     own_moment: Block,
     outbox: Block,
     outbox_moment: Block,
@@ -70,21 +69,26 @@ def step_kernel(
 
     addresses = tl.load(row + PARAM) | tl.load(row + GRAD)
     walked = tl.load(row + PARAM_WALK) | tl.load(row + GRAD_WALK)
-    index = start + tl.arange(0, BLOCK)
     if (start + BLOCK <= count) & (addresses % 16 == 0) & (walked == 0):
+        whole = start + tl.arange(0, BLOCK)
         _block(
-            row, index, index, index, None, step, gain, state, residual,
+            row, whole, whole, whole, None, step, gain, state, residual,
             neighbours, weights, degree, own_moment, outbox, outbox_moment,
             RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, WIRE,
         )  # fmt: skip
     else:
-        in_param = positions(walks, tl.load(row + PARAM_WALK), index)
-        in_grad = positions(walks, tl.load(row + GRAD_WALK), index)
-        _block(
-            row, index, in_param, in_grad, index < count, step, gain, state, residual,
-            neighbours, weights, degree, own_moment, outbox, outbox_moment,
-            RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, WIRE,
-        )  # fmt: skip
+        # In pieces, or an address for every element would take the whole kernel's registers.
+        end = tl.minimum(start + BLOCK, count)
+        while start < end:
+            index = start + tl.arange(0, BLOCK // 4)
+            in_param = positions(walks, tl.load(row + PARAM_WALK), index)
+            in_grad = positions(walks, tl.load(row + GRAD_WALK), index)
+            _block(
+                row, index, in_param, in_grad, index < count, step, gain, state, residual,
+                neighbours, weights, degree, own_moment, outbox, outbox_moment,
+                RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, WIRE,
+            )  # fmt: skip
+            start += BLOCK // 4
 
     if GRADIENT:
         # The row's last program to get here advances the count, which by then all have read.
@@ -101,13 +105,13 @@ def _block(
     in_param: Block,
     in_grad: Block,
     mask: Block,
-    step: Any,
+    step: Many,
     gain: Block,
-    state: Any,
+    state: Many,
     residual: Block,
     neighbours: Block,
     weights: Block,
-    degree: int,
+    degree: Block,
     own_moment: Block,
     outbox: Block,
     outbox_moment: Block,
@@ -136,12 +140,12 @@ def _block(
         if step[4]:
             grad = pointer(tl.load(row + GRAD), GRAD_DTYPE, mask is None) + in_grad
             g = widen(load(grad, mask), DTYPE) * gain
-    values: Any = ()
+    values: Many = ()
     for k in tl.static_range(len(state)):
         values = values + (load(state[k] + flat, mask),)  # noqa: RUF005 (Triton has no unpacking)
 
     if neighbours is None:
-        sums: Any = tl.zeros_like(gain), tl.zeros_like(x)
+        sums: Many = tl.zeros_like(gain), tl.zeros_like(x)
     else:
         own = rounded(values[0] if MIXES_STATE else x, WIRE)
         heard = tl.where(frozen, 0, degree)
@@ -178,7 +182,7 @@ def _sums(
     settings: Block,
     TERMS: tl.constexpr,
     WIRE: tl.constexpr,
-) -> Any:
+) -> Many:
     taken = tl.zeros((), own.dtype)
     pull, first, second = tl.zeros_like(own), tl.zeros_like(own), tl.zeros_like(own)
     if own_moment is not None:
@@ -199,7 +203,7 @@ def _sums(
                 second += weight * terms[1]
         j += 1
     if own_moment is None:
-        sums: Any = taken, pull
+        sums: Many = taken, pull
     else:
         sums = taken, pull, first, second, own_published
     return sums

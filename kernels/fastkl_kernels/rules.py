@@ -8,8 +8,6 @@ terms and the client's own moment follow. The step is the group's settings, the 
 updates taken before and after this pass, and whether there is a gradient.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -18,6 +16,7 @@ from fastkl_kernels.memory import rounded
 from fastkl_kernels.scalars import bias, divide, invert, maximum, sqrt, unbias
 
 Block = tl.tensor
+Many = tl.tuple
 
 
 @triton.jit
@@ -39,7 +38,7 @@ def _second_moment(precision: Block, least: Block, settings: Block, t: Block) ->
 
 
 @triton.jit
-def _adam(x: Block, g: Block, m: Block, v: Block, step: Any) -> Any:
+def _adam(x: Block, g: Block, m: Block, v: Block, step: Many) -> Many:
     settings, lr, _, t, active = step
     if active:
         floor = tl.load(settings + S.FLOOR)
@@ -53,18 +52,18 @@ def _adam(x: Block, g: Block, m: Block, v: Block, step: Any) -> Any:
 
 
 @triton.jit
-def euclidean(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def euclidean(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     x, m, v = _adam(x + sums[1], g, state[0], state[1], step)
     return x, (m, v), x, v
 
 
 @triton.jit
-def expectation_terms(delta: Block, moment: Block, own_moment: Block, settings: Block) -> Any:
+def expectation_terms(delta: Block, moment: Block, own_moment: Block, settings: Block) -> Many:
     return moment, delta * delta
 
 
 @triton.jit
-def expectation(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def expectation(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m, v = state
     settings, _, before, after, _ = step
     if len(sums) > 2:
@@ -79,12 +78,12 @@ def expectation(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.c
 
 
 @triton.jit
-def natural_terms(delta: Block, moment: Block, own_moment: Block, settings: Block) -> Any:
+def natural_terms(delta: Block, moment: Block, own_moment: Block, settings: Block) -> Many:
     return moment, moment * delta
 
 
 @triton.jit
-def natural(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def natural(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m, v = state
     settings, _, before, after, _ = step
     if len(sums) > 2:
@@ -99,12 +98,12 @@ def natural(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.const
 
 
 @triton.jit
-def mix(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def mix(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     return x + sums[1], state, x, x
 
 
 @triton.jit
-def sgd_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def sgd_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m = state[0]
     settings, lr, _, _, active = step
     if active:
@@ -114,7 +113,7 @@ def sgd_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.cons
 
 
 @triton.jit
-def qgm_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def qgm_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m = state[0]
     settings, lr, _, _, active = step
     if active:
@@ -126,7 +125,7 @@ def qgm_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.cons
 
 
 @triton.jit
-def qgm_mix(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def qgm_mix(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m = state[0]
     settings, lr, _, _, _ = step
     if lr > 0:
@@ -135,7 +134,7 @@ def qgm_mix(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.const
 
 
 @triton.jit
-def track(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def track(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     y, previous = state
     settings, _, _, _, active = step
     if active:
@@ -146,7 +145,7 @@ def track(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constex
 
 
 @triton.jit
-def track_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def track_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     y, m = state[0] + sums[1], state[1]
     settings, lr, _, _, active = step
     if active:
@@ -156,7 +155,7 @@ def track_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.co
 
 
 @triton.jit
-def _own_step(x: Block, g: Block, v: Block, step: Any) -> Any:
+def _own_step(x: Block, g: Block, v: Block, step: Many) -> Many:
     """CorrectedAdam's new second moment, its root, and the step that this gradient asks for."""
     settings, lr, _, t, active = step
     if active:
@@ -170,7 +169,7 @@ def _own_step(x: Block, g: Block, v: Block, step: Any) -> Any:
 
 
 @triton.jit
-def corrected_bank(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def corrected_bank(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     v, m, bank = state
     settings, _, _, _, active = step
     v, root, asked = _own_step(x, g, v, step)
@@ -180,7 +179,7 @@ def corrected_bank(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: t
 
 
 @triton.jit
-def corrected_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def corrected_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m, y, d = state[1], state[2], state[3]
     settings, _, _, _, active = step
     v, root, move = _own_step(x, g, state[0], step)
@@ -195,12 +194,12 @@ def corrected_step(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: t
 
 
 @triton.jit
-def corrected_mix_terms(delta: Block, root: Block, own_root: Block, settings: Block) -> Any:
+def corrected_mix_terms(delta: Block, root: Block, own_root: Block, settings: Block) -> Many:
     return (tl.minimum(own_root, root) + tl.load(settings + S.EPS)) * delta, root * root
 
 
 @triton.jit
-def corrected_mix(x: Block, g: Block, state: Any, sums: Any, step: Any, WIRE: tl.constexpr) -> Any:
+def corrected_mix(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
     m, y, d, v = state[0], state[1], state[2], state[len(state) - 1]
     settings, _, t, _, active = step
     taken, pull, flow, squares, root = sums

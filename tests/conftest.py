@@ -1,0 +1,39 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(
+    params=["reference", "cpu", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def target(request):
+    """Each back end, with the device that it runs on."""
+    if request.param in ("reference", "cpu"):
+        return Target(request.param, "cpu")
+    pytest.importorskip("triton")
+    if request.param == "interpreted" and HAS_GPU:
+        pytest.skip("the Triton kernels run on the GPU instead")
+    return Target("triton", "cuda" if request.param == "gpu" else "cpu")
