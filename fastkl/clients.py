@@ -80,7 +80,9 @@ class Clients:
             losses = vmap(loss_of)(stacked, inputs, targets)
         except (RuntimeError, ValueError) as error:
             if not self._may_fall_back:
-                raise RuntimeError(f"can't batch these clients; use batched=False: {error}") from error
+                raise RuntimeError(
+                    f"can't batch these clients; use batched=False: {error}"
+                ) from error
             self.batched = False
             return self._loop(batches)
         losses.sum().backward()

@@ -77,7 +77,9 @@ class Peer(ABC):
         total = self._sum_of_lengths(len(loader))
         return _repeat(loader, lambda: -(-total() // self.graph.size), self.rank)
 
-    def collect(self, exchange: Exchange, own: Letter) -> tuple[dict[int, Letter], PeerError | None]:
+    def collect(
+        self, exchange: Exchange, own: Letter
+    ) -> tuple[dict[int, Letter], PeerError | None]:
         """The usable letters of an exchange by sender, and the error to raise, if any."""
         senders = [j for j in self.graph.sources(self.rank, exchange.round) if j not in self.lost]
         letters, failures = self._receive(exchange, senders)

@@ -37,14 +37,31 @@ def dirichlet_partition(
         counts = _apportion(rng.dirichlet(np.full(clients, alpha)), len(members))
         owners[rng.permutation(members)] = np.repeat(np.arange(clients), counts)
 
-    sizes = np.bincount(owners, minlength=clients)
-    targets = _target_sizes(sizes, imbalance)
-    givers = zip(_grouped(owners, clients), sizes - targets, strict=True)
-    moved = np.concatenate([rng.permutation(part)[: max(0, spare)] for part, spare in givers])
-    # In class order, so that a client that is topped up gets few classes and stays skewed.
-    moved = moved[np.argsort(classes[moved], kind="stable")]
-    owners[moved] = np.repeat(np.arange(clients), np.maximum(0, targets - sizes))
+    _top_up(owners, classes, clients)
+    if imbalance != 1 and clients > 1:
+        sizes = np.bincount(owners, minlength=clients)
+        targets = _imbalanced_sizes(sizes, imbalance)
+        givers = zip(_grouped(owners, clients), sizes - targets, strict=True)
+        moved = np.concatenate([rng.permutation(part)[: max(0, spare)] for part, spare in givers])
+        # In class order, so that each taker gains few classes and stays skewed.
+        moved = moved[np.argsort(classes[moved], kind="stable")]
+        owners[moved] = np.repeat(np.arange(clients), np.maximum(0, targets - sizes))
     return _grouped(owners, clients)
+
+
+def _top_up(owners: np.ndarray, classes: np.ndarray, clients: int) -> None:
+    """A small client takes from the largest, a class at a time, so that it too is skewed."""
+    sizes, least = np.bincount(owners, minlength=clients), _least(len(owners), clients)
+    by_class, starts = np.lexsort((classes, owners)), sizes.cumsum() - sizes
+    kept = sizes.copy()
+    for client in np.flatnonzero(sizes < least):
+        donor, needed = kept.argmax(), least - sizes[client]
+        kept[donor] -= needed
+        owners[by_class[starts[donor] + kept[donor] :][:needed]] = client
+
+
+def _least(total: int, clients: int) -> int:
+    return max(1, total // (10 * clients))
 
 
 def _grouped(keys: np.ndarray, count: int) -> list[np.ndarray]:
@@ -60,14 +77,9 @@ def _apportion(weights: np.ndarray, total: int) -> np.ndarray:
     return np.diff(np.rint(cumulative / cumulative[-1] * total).astype(np.int64), prepend=0)
 
 
-def _target_sizes(sizes: np.ndarray, imbalance: float) -> np.ndarray:
+def _imbalanced_sizes(sizes: np.ndarray, imbalance: float) -> np.ndarray:
     total, others = int(sizes.sum()), len(sizes) - 1
-    if imbalance == 1 or not others:
-        return _with_minimum(sizes, total)
     first = min(max(1, round(total * imbalance / (imbalance + others))), total - others)
-    return np.concatenate([[first], _with_minimum(sizes[1:], total - first)])
-
-
-def _with_minimum(sizes: np.ndarray, total: int) -> np.ndarray:
-    least = max(1, total // (10 * len(sizes)))
-    return least + _apportion(np.maximum(0, sizes - least), total - least * len(sizes))
+    least = _least(total - first, others)
+    extra = _apportion(np.maximum(0, sizes[1:] - least), total - first - least * others)
+    return np.concatenate([[first], least + extra])

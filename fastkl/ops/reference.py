@@ -70,5 +70,6 @@ def _publish(work: Pass, index: int, client: Client) -> None:
     main = client.x if client.message is None else client.message
     for vector, value in ((work.outbox.vector, main), (work.outbox.moment, client.moment)):
         if vector is not None and value is not None:
-            if not work.tensors.layout.view(vector, index).copy_(value).isfinite().all():
+            stored = work.tensors.layout.view(vector, index).copy_(value)
+            if not stored.isfinite().all():
                 work.outbox.not_finite.fill_(1)

@@ -10,7 +10,9 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 """A dtype's code is its position."""
 
 # csrc/step.h (Row) and fastkl_kernels/driver.py read these columns.
-PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK, PARAM_DTYPE, GRAD_DTYPE = range(10)
+PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK, PARAM_DTYPE, GRAD_DTYPE = range(
+    10
+)
 
 _NOWHERE = 16
 """Stands in for an empty gradient's address, since 0 means that there is no gradient."""

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from fastkl_kernels import memory, rules, scalars
+from fastkl_kernels.driver import step_kernel
 from torch import Tensor
 
 from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address
 from fastkl.ops.work import Pass, Tensors
-from fastkl_kernels import memory, rules, scalars
-from fastkl_kernels.driver import step_kernel
 
 BLOCK = 1024
 WARPS = 4

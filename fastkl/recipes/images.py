@@ -36,7 +36,7 @@ def digits() -> Splits:
 
 
 def halved(name: str, root: Path) -> Splits:
-    """"fashion-mnist" or "cifar100" at half resolution, with a validation split held out."""
+    """ "fashion-mnist" or "cifar100" at half resolution, with a validation split held out."""
     train, test = (_read(name, root, split) for split in ("train", "test"))
     return _normalised(*_hold_out(train, min(VALIDATION_SIZE, len(train.labels) // 5)), test)
 

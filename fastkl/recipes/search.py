@@ -30,5 +30,5 @@ def search(score: Callable[[float], float], start: float) -> dict[float, float]:
 
 
 def best(scores: dict[float, float]) -> float:
-    """A tie goes to the lower rate, which leads the search away from divergence."""
-    return max(sorted(scores), key=scores.__getitem__)
+    """A tie goes to the rate tried first. A run that diverged scores 0: if all did, go lower."""
+    return max(scores, key=scores.__getitem__) if any(scores.values()) else min(scores)

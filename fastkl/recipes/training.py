@@ -88,7 +88,9 @@ class Run:
             if not clients.backward(list(zip(pixels, labels, strict=True))).isfinite().all():
                 return
             for optimizer in self.optimizers:
-                optimizer.param_groups[0]["lr"] = self.lr * (1 + math.cos(math.pi * step / steps)) / 2
+                optimizer.param_groups[0]["lr"] = (
+                    self.lr * (1 + math.cos(math.pi * step / steps)) / 2
+                )
                 try:
                     optimizer.step()
                 except fastkl.PeerError:

@@ -29,7 +29,7 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds to nearest even. To bfloat16 the interpreter would truncate, where a GPU rounds."""
     if DTYPE.primitive_bitwidth == 16:
         value = value.to(tl.float32)
-    if INTERPRETED and DTYPE == tl.bfloat16:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -63,7 +63,9 @@ def expectation_terms(delta: Block, moment: Block, own_moment: Block, settings: 
 
 
 @triton.jit
-def expectation(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
+def expectation(
+    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
+) -> Many:
     m, v = state
     settings, _, before, after, _ = step
     if len(sums) > 2:
@@ -169,7 +171,9 @@ def _own_step(x: Block, g: Block, v: Block, step: Many) -> Many:
 
 
 @triton.jit
-def corrected_bank(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
+def corrected_bank(
+    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
+) -> Many:
     v, m, bank = state
     settings, _, _, _, active = step
     v, root, asked = _own_step(x, g, v, step)
@@ -179,7 +183,9 @@ def corrected_bank(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE
 
 
 @triton.jit
-def corrected_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
+def corrected_step(
+    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
+) -> Many:
     m, y, d = state[1], state[2], state[3]
     settings, _, _, _, active = step
     v, root, move = _own_step(x, g, state[0], step)
@@ -199,7 +205,9 @@ def corrected_mix_terms(delta: Block, root: Block, own_root: Block, settings: Bl
 
 
 @triton.jit
-def corrected_mix(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
+def corrected_mix(
+    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
+) -> Many:
     m, y, d, v = state[0], state[1], state[2], state[len(state) - 1]
     settings, _, t, _, active = step
     taken, pull, flow, squares, root = sums

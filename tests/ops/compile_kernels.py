@@ -11,12 +11,12 @@ import tempfile
 
 import torch
 import triton
+from fastkl_kernels.driver import step_kernel
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from fastkl.ops import triton as backend
-from fastkl_kernels.driver import step_kernel
 from tests.ops.passes import PHASES, random_pass
 
 

@@ -103,7 +103,7 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
         inbox,
         message(moments) if phase.publishes else None,
         rng.choice([None, torch.tensor(4.0, device=device)]),
-        rng.choice([None] * 4 + [torch.tensor(0.0, device=device), torch.tensor(1.0, device=device)]),
+        rng.choice([None] * 4 + [torch.tensor(found, device=device) for found in (0.0, 1.0)]),
     )  # fmt: skip
 
 

@@ -12,7 +12,9 @@ from tests.helpers import OPTIMIZERS, Network, Vectors, assert_identical
 SAMPLES = [10, 40, 20, 5, 25]
 SHARE = torch.tensor(SAMPLES).double()[:, None] / 20
 TREE = topology.tree(5)
-LOPSIDED = topology.from_rounds(5, [[(0, 1), (0, 2), (3, 4)], [(1, 3), (2, 3), (4, 0)]], directed=True)
+LOPSIDED = topology.from_rounds(
+    5, [[(0, 1), (0, 2), (3, 4)], [(1, 3), (2, 3), (4, 0)]], directed=True
+)
 LR, STEPS, DECAY = 0.05, 12, 0.1
 GRADIENTS = torch.randn(STEPS, 5, 6, generator=torch.Generator().manual_seed(0)).double()
 

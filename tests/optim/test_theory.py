@@ -55,7 +55,9 @@ def test_the_priors_natural_gradient_is_the_difference_of_natural_parameters():
     # A gradient in expectation parameters is the natural gradient in natural parameters.
     (natural_gradient,) = torch.autograd.grad(-kl, expectations)
     eta_0 = torch.stack([0 * x, 0 * x - prior / 2])
-    torch.testing.assert_close(natural_gradient, eta_0 - torch.stack([precision * x, -precision / 2]))
+    torch.testing.assert_close(
+        natural_gradient, eta_0 - torch.stack([precision * x, -precision / 2])
+    )
 
     # The optimizer's pull toward the prior is that KL's gradient in the mean, per sample.
     clients = Vectors("expectation", topology.ring(1), 6, [50], prior_precision=prior, betas=(0, 0))
