@@ -3,8 +3,9 @@
 from importlib.metadata import version
 
 from fastkl import data, topology
+from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
-from fastkl.comm import Peer, PeerError, simulate
+from fastkl.comm import Peer, PeerError, connect, simulate
 from fastkl.consensus import average, average_buffers, consensus_error
 from fastkl.optim import QGM, SGP, CorrectedAdam, EuclideanAdam, GossipSGD, GradientTracking, KLAdam
 
@@ -13,6 +14,7 @@ __version__ = version("fastkl")
 __all__ = [
     "QGM",
     "SGP",
+    "Checkpoints",
     "Clients",
     "CorrectedAdam",
     "EuclideanAdam",
@@ -23,6 +25,7 @@ __all__ = [
     "PeerError",
     "average",
     "average_buffers",
+    "connect",
     "consensus_error",
     "data",
     "simulate",

@@ -1,5 +1,6 @@
 """What an optimizer needs of a network, and what happens when a neighbour fails."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from torch import Tensor
 
 from fastkl import checks
+from fastkl.consensus import Model
 from fastkl.flat import Message
 from fastkl.graph import Graph, abridged
 
@@ -52,6 +54,8 @@ class Peer(ABC):
         self.on_failure = on_failure
         self.lost: set[int] = set()
         """Neighbours that were dropped under on_failure="continue"."""
+        self.lost_edges: set[tuple[int, int]] = set()
+        """Every dropped edge that this client has heard of."""
         self.user: object = None
         """Identifies the optimizer that this peer serves: the last one built on it."""
 
@@ -74,8 +78,8 @@ class Peer(ABC):
             return _repeat(loader, lambda: steps, self.rank)
         if not isinstance(loader, Sized):
             raise TypeError("this loader has no length, so give batches() a number of steps")
-        total = self._sum_of_lengths(len(loader))
-        return _repeat(loader, lambda: -(-total() // self.graph.size), self.rank)
+        mean = self._mean_length(len(loader))
+        return _repeat(loader, lambda: math.ceil(mean()), self.rank)
 
     def collect(
         self, exchange: Exchange, own: Letter
@@ -85,27 +89,29 @@ class Peer(ABC):
         letters, failures = self._receive(exchange, senders)
         for sender in [j for j, letter in letters.items() if not letter.finite()]:
             del letters[sender]
-            failures[sender] = f"client {sender} sent a message that is not finite"
+            reason = f"client {sender} sent a message that is not finite in round {exchange.round}"
+            failures[sender] = PeerError(reason, sender)
         if not own.finite():
-            reason = f"the weights or state of this client, {self.rank}, are not finite"
+            reason = f"client {self.rank} has weights that are not finite in round {exchange.round}"
+            error = PeerError(reason, self.rank)
             if self.on_failure == "raise":
-                return letters, PeerError(f"{reason} in round {exchange.round}", self.rank)
-            failures = {j: reason for j in self.graph.neighbours(self.rank) if j not in self.lost}
+                return letters, error
+            failures = {j: error for j in self.graph.neighbours(self.rank) if j not in self.lost}
             letters = {}
-        for neighbour, reason in failures.items():
+        for neighbour, error in failures.items():
             if self.on_failure == "raise":
-                return letters, PeerError(f"{reason} (round {exchange.round})", neighbour)
-            self._drop(neighbour, reason)
+                return letters, error
+            self._drop(neighbour, error)
         return letters, None
 
-    def _drop(self, neighbour: int, reason: str) -> None:
+    def _drop(self, neighbour: int, reason: PeerError) -> None:
         self.lost.add(neighbour)
         warnings.warn(f"client {self.rank} goes on without {neighbour}: {reason}", stacklevel=2)
         self._announce_loss(neighbour)
 
-    def _warn_if_split(self, lost_edges: Iterable[tuple[int, int]]) -> None:
+    def _warn_if_split(self) -> None:
         """Warns when more than one part of the graph may still be training."""
-        parts = self.graph.parts(without=lost_edges)
+        parts = self.graph.parts(without=self.lost_edges)
         own = next(part for part in parts if self.rank in part)
         if len(own) == 1 or sum(len(part) > 1 for part in parts) > 1:
             warnings.warn(
@@ -114,11 +120,19 @@ class Peer(ABC):
             )
 
     @abstractmethod
+    def welcome(self, params: Sequence[Tensor]) -> None:
+        """Called as an optimizer is built. It may overwrite the initial weights."""
+
+    @abstractmethod
+    def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
+        """Every client's checkpoints, given a way to list those of a client in this process."""
+
+    @abstractmethod
     def restart(self) -> None:
         """Forgets what this client has posted: it has a new optimizer or a checkpoint."""
 
     @abstractmethod
-    def agree(self, step: int, terms: Callable[[], Terms], params: Sequence[Tensor]) -> None:
+    def agree(self, step: int, terms: Terms) -> None:
         """Raises unless every client is at this step, on these terms."""
 
     @abstractmethod
@@ -136,14 +150,21 @@ class Peer(ABC):
     @abstractmethod
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]
-    ) -> tuple[dict[int, Letter], dict[int, str]]:
+    ) -> tuple[dict[int, Letter], dict[int, PeerError]]:
         """The letters that came, and why the others did not."""
+
+    @abstractmethod
+    def average(self, model: Model) -> Model:
+        """A new model with the mean of all clients' parameters and buffers."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     @abstractmethod
     def _announce_loss(self, neighbour: int) -> None: ...
 
     @abstractmethod
-    def _sum_of_lengths(self, length: int) -> Callable[[], int]: ...
+    def _mean_length(self, length: int) -> Callable[[], float]: ...
 
 
 def require_same_terms(rank: int, terms: Terms, other_rank: int, other: Terms) -> None:

@@ -1,7 +1,7 @@
 """A whole network in one process. Letters are handed over, never copied."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from fastkl.comm.peer import (
     checked_graph,
     require_same_terms,
 )
+from fastkl.consensus import Model
 from fastkl.graph import Graph
 
 _LOCKSTEP = (
@@ -74,6 +75,7 @@ class SimulatedPeer(Peer):
     ) -> None:
         super().__init__(graph, rank, counts, on_failure)
         self._network = network
+        self.lost_edges = network.dropped
 
     def cut(self, neighbour: int) -> None:
         """Injects a fault: the link to `neighbour` carries nothing more, either way."""
@@ -95,12 +97,24 @@ class SimulatedPeer(Peer):
         for by_client in (*network.terms.values(), *network.waiting.values()):
             by_client.pop(self.rank, None)
 
-    def agree(self, step: int, terms: Callable[[], Terms], params: Sequence[Tensor]) -> None:
-        own, agreed = terms(), self._network.terms[step]
+    def average(self, model: Model) -> Model:
+        raise TypeError("in a simulation all the models are at hand: use fastkl.average(models)")
+
+    def close(self) -> None:
+        """A simulation holds nothing open."""
+
+    def welcome(self, params: Sequence[Tensor]) -> None:
+        """A simulation checks the initial weights, and leaves copying them to the caller."""
+
+    def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
+        return {rank: held_by(rank) for rank in range(self.graph.size)}
+
+    def agree(self, step: int, terms: Terms) -> None:
+        agreed = self._network.terms[step]
         other = next((rank for rank in agreed if rank != self.rank), None)
         if other is not None:
-            require_same_terms(self.rank, own, other, agreed[other])
-        agreed[self.rank] = own if other is None else agreed[other]
+            require_same_terms(self.rank, terms, other, agreed[other])
+        agreed[self.rank] = terms if other is None else agreed[other]
 
     def require_ready(self) -> None:
         if self.rank in self._network.dead:
@@ -122,17 +136,19 @@ class SimulatedPeer(Peer):
 
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]
-    ) -> tuple[dict[int, Letter], dict[int, str]]:
+    ) -> tuple[dict[int, Letter], dict[int, PeerError]]:
         network = self._network
         if exchange != network.complete:
             for client, letters in enumerate(network.letters):
                 if exchange not in letters and client not in network.dead:
                     raise self._out_of_step(client, exchange)
             network.complete = exchange
-        failures = {j: f"client {j} is dead" for j in senders if j in network.dead}
+        failures = {}
         for sender in senders:
-            if (self.rank, sender) in network.cut:
-                failures.setdefault(sender, f"the link to client {sender} is cut")
+            if sender in network.dead:
+                failures[sender] = PeerError(f"client {sender} is dead", sender)
+            elif (self.rank, sender) in network.cut:
+                failures[sender] = PeerError(f"the link to client {sender} is cut", sender)
         return {j: network.letters[j][exchange] for j in senders if j not in failures}, failures
 
     def _out_of_step(self, client: int, exchange: Exchange) -> PeerError:
@@ -143,18 +159,18 @@ class SimulatedPeer(Peer):
         )
 
     def _announce_loss(self, neighbour: int) -> None:
-        self._network.dropped.add((self.rank, neighbour))
-        self._warn_if_split(self._network.dropped)
+        self.lost_edges.add((min(self.rank, neighbour), max(self.rank, neighbour)))
+        self._warn_if_split()
 
-    def _sum_of_lengths(self, length: int) -> Callable[[], int]:
+    def _mean_length(self, length: int) -> Callable[[], float]:
         network = self._network
         network.lengths[self.rank] = length
 
-        def total() -> int:
+        def mean() -> float:
             if len(network.lengths) < network.size:
                 raise RuntimeError(
                     "call batches() on every peer before reading any, or give it a number of steps"
                 )
-            return sum(network.lengths.values())
+            return sum(network.lengths.values()) / network.size
 
-        return total
+        return mean

@@ -78,6 +78,7 @@ class GossipOptimizer(torch.optim.Optimizer):
         self._start()
         if self._gossip is not None:
             self._gossip.begin(Progress(), None)
+            self._gossip.peer.welcome(self._refresh().params)
 
     def _start(self) -> None:
         self._scanner = Scanner()

@@ -88,19 +88,15 @@ class Gossip:
         """Checks that all clients train the same thing: at the start, and when that changes."""
         if self._agreed_on == (layout, dtype):
             return
-
-        def all_terms() -> dict[str, Any]:
-            found = {
-                "graph": self.peer.graph.digest,
-                **terms(),
-                "model": [list(shape) for shape in layout.shapes],
-                "message dtype": str(dtype),
-            }
-            if self.progress.steps == 0:
-                found["initial weights"] = _digest(params)
-            return found
-
-        self.peer.agree(self.progress.steps, all_terms, params)
+        found = {
+            "graph": self.peer.graph.digest,
+            **terms(),
+            "model": [list(shape) for shape in layout.shapes],
+            "message dtype": str(dtype),
+        }
+        if self.progress.steps == 0:
+            found["initial weights"] = _digest(params)
+        self.peer.agree(self.progress.steps, found)
         self._agreed_on = layout, dtype
 
     def fit(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:

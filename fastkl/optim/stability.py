@@ -8,19 +8,19 @@ import numpy as np
 FASTEST_MODE = 4 / 3
 """I − W is scaled to have this as its greatest eigenvalue, as an even ring's has by itself."""
 
-HIGHEST_RATE = 0.2
-MARGIN = 1.5
+HIGHEST_RATE = 0.25
+MARGIN = 1.3
 """The rate could be this much higher and still be stable."""
 
 
 class Constants(NamedTuple):
     """Named as in `Settings`. docs/algorithms.md calls them k, c, ρ, κ, μ and a."""
 
-    mixing: float = 0.3
-    correction: float = 0.45
+    mixing: float = 0.2
+    correction: float = 0.4
     retention: float = 0.999
-    acceleration: float = 1.1
-    persistence: float = 0.6
+    acceleration: float = 1.4
+    persistence: float = 0.7
     rate: float = HIGHEST_RATE
 
 
@@ -34,7 +34,7 @@ def derive(slowest: float, fastest: float) -> Constants:
         acceleration=base.acceleration * scale,
     )
     modes = np.geomspace(slowest, fastest, 64)
-    for rate in HIGHEST_RATE * 0.9 ** np.arange(200):
+    for rate in HIGHEST_RATE * 0.95 ** np.arange(400):
         # Stability is worst at β₁ = 1, so this holds whatever a scheduler does to β₁.
         if growth(scaled._replace(rate=MARGIN * rate), modes, beta1=1.0) < 1:
             return scaled._replace(rate=float(rate))

@@ -1,0 +1,98 @@
+"""Operations on the whole network, made of messages between neighbours."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fastkl.comm.link import decode, encode
+
+
+class Mail(Protocol):
+    """Ordered parcels of bytes, to and from the neighbours that are still there."""
+
+    rank: int
+
+    def live_neighbours(self) -> list[int]: ...
+    def send_parcel(self, neighbour: int, parcel: Tensor) -> None: ...
+    def receive_parcel(self, neighbour: int) -> Tensor | None:
+        """None if the neighbour has just been dropped."""
+
+
+def gather(mail: Mail, topic: str, value: Any) -> dict[int, Any]:
+    """Every reachable client's JSON value, by flooding.
+
+    Pass k brings the values from k hops away, so a pass that brings none is the last.
+    """
+    known = {mail.rank: decode(encode(value))}
+    news, listening = dict(known), mail.live_neighbours()
+    while listening:
+        parcel, finished = encode([topic, list(news.items())]), not news
+        for neighbour in listening:
+            mail.send_parcel(neighbour, parcel)
+        news = {}
+        for neighbour in list(listening):
+            received = mail.receive_parcel(neighbour)
+            their_topic, entries = (topic, []) if received is None else decode(received)
+            if their_topic != topic:
+                raise ValueError(
+                    f"client {mail.rank} is in {topic} while client {neighbour} is in "
+                    f"{their_topic}: every client must make the same calls in the same order"
+                )
+            news |= {rank: entry for rank, entry in entries if rank not in known}
+            if finished or not entries:
+                listening.remove(neighbour)
+        known |= news
+    return dict(sorted(known.items()))
+
+
+class Tree(NamedTuple):
+    parent: int | None
+    children: list[int]
+
+
+def spanning_tree(rank: int, neighbours: Mapping[int, Sequence[int]]) -> Tree:
+    """`rank`'s place in the breadth-first tree from the lowest client."""
+    root = min(neighbours)
+    parents: dict[int, int | None] = {root: None}
+    order = [root]
+    for client in order:
+        for other in neighbours[client]:
+            if other not in parents and client in neighbours.get(other, ()):
+                parents[other] = client
+                order.append(other)
+    return Tree(parents.get(rank), [child for child in order if parents[child] == rank])
+
+
+def reduce(
+    mail: Mail, tree: Tree, vector: Tensor, add: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor | None:
+    """Combines the vectors on the way up the tree, and hands all the root's result.
+
+    Returns None if a client was lost on the way, which an empty parcel passes on.
+    """
+    total: Tensor | None = vector
+    for child in tree.children:
+        part = _receive(mail, child, vector)
+        total = None if total is None or part is None else add(total, part)
+    if tree.parent is not None:
+        _send(mail, tree.parent, total)
+    return broadcast(mail, tree, total, vector)
+
+
+def broadcast(mail: Mail, tree: Tree, vector: Tensor | None, like: Tensor) -> Tensor | None:
+    if tree.parent is not None:
+        vector = _receive(mail, tree.parent, like)
+    for child in tree.children:
+        _send(mail, child, vector)
+    return vector
+
+
+def _send(mail: Mail, neighbour: int, vector: Tensor | None) -> None:
+    mail.send_parcel(neighbour, (torch.empty(0) if vector is None else vector).view(torch.uint8))
+
+
+def _receive(mail: Mail, neighbour: int, like: Tensor) -> Tensor | None:
+    parcel = mail.receive_parcel(neighbour)
+    return None if parcel is None or len(parcel) != like.nbytes else parcel.view(like.dtype)

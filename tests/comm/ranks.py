@@ -1,0 +1,78 @@
+"""Runs a function in one real process per rank, on loopback."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+
+import torch
+
+import fastkl
+from tests.comm.scripts import shorten_warm_up
+
+# A fork server has imported torch once, so a rank starts in milliseconds.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "fastkl"])
+HANG_SECONDS = 90
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(function, size, folder, *arguments, absent=()):
+    """Each rank's result, warnings and error. The `absent` ranks are not expected to finish."""
+    port = free_port()
+    processes = [
+        CONTEXT.Process(target=_rank, args=(function, rank, size, port, folder, arguments))
+        for rank in range(size)
+    ]
+    deadline = time.monotonic() + HANG_SECONDS
+    try:
+        for process in processes:
+            process.start()
+        for rank, process in enumerate(processes):
+            if rank not in absent:
+                process.join(max(0, deadline - time.monotonic()))
+                assert process.exitcode == 0, f"rank {rank} hung or crashed"
+    finally:
+        for process in processes:
+            process.kill()
+    return {
+        rank: torch.load(folder / f"outcome-{rank}") for rank in range(size) if rank not in absent
+    }
+
+
+def results(outcomes):
+    assert [outcome.get("traceback") for outcome in outcomes.values()] == [None] * len(outcomes)
+    return [outcome["result"] for outcome in outcomes.values()]
+
+
+def _rank(function, rank, size, port, folder, arguments):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    shorten_warm_up()
+    peers, outcome = [], {}
+
+    def connect(graph, **options):
+        peers.append(fastkl.connect(graph, samples=10 * (rank + 1), **{"timeout": 60, **options}))
+        return peers[-1]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            outcome["result"] = function(rank, connect, *arguments)
+        except Exception as error:
+            outcome["error"] = f"{type(error).__name__}: {error}"
+            outcome["blamed"] = getattr(error, "rank", None)
+            outcome["traceback"] = traceback.format_exc()
+    # multiprocessing skips atexit, which does this in a script.
+    for peer in peers:
+        peer.close()
+    outcome["warnings"] = [str(warning.message) for warning in caught]
+    torch.save(outcome, folder / f"outcome-{rank}")

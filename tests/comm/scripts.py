@@ -1,0 +1,164 @@
+"""What the ranks of the distributed tests run."""
+
+import os
+import signal
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fastkl
+from fastkl import topology
+from fastkl.optim import gossip
+from tests.helpers import OPTIMIZERS, backward, flat, small_model, train
+
+
+def shorten_warm_up():
+    """So that a few steps include rounds with and without a second moment."""
+    gossip.WARM_UP_ROUNDS = 2
+
+
+def client(name, peer, model=None, **options):
+    model = small_model() if model is None else model
+    return model, OPTIMIZERS[name](model.parameters(), lr=0.02, peer=peer, **options)
+
+
+def advance(model, optimizer, steps):
+    """The batches of `helpers.Network`."""
+    train(model, optimizer, steps, 1000 * optimizer.peer.rank + optimizer.steps)
+
+
+def every_optimizer(rank, connect, graph, cases, device="cpu"):
+    peer, results = connect(graph), []
+    for name, options in cases:
+        model, optimizer = client(name, peer, small_model().to(device), **options)
+        advance(model, optimizer, 5)
+        averaged = peer.average(model)
+        advance(model, optimizer, 6)
+        results.append((flat(model).cpu(), flat(averaged).cpu(), optimizer.bytes_sent))
+    return results
+
+
+def on_gpus(rank, connect, backend, cases):
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    dist.init_process_group(backend)
+    return every_optimizer(rank, connect, topology.ring(2), cases, device)
+
+
+def with_own_group(rank, connect):
+    dist.init_process_group("gloo")
+    for _ in range(2):
+        with connect(topology.ring(2)) as peer:
+            advance(*client("qgm", peer), 2)
+    dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def overflow(rank, connect, name):
+    model, optimizer = client(name, connect(topology.ring(3)))
+    scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+    for step in range(5):
+        optimizer.zero_grad()
+        loss = model(torch.full((5,), rank + 0.5)).square().sum()
+        scaler.scale(loss * (torch.inf if (step, rank) == (2, 1) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return flat(model), scaler.get_scale()
+
+
+def fault(rank, connect, name, graph, kind, victim, on_failure):
+    peer = connect(graph, on_failure=on_failure)
+    model, optimizer = client(name, peer)
+    advance(model, optimizer, 3)
+    # Short only from here, since starting up may be slow on a busy machine.
+    peer.timeout = 4 if kind == "stop" else 60
+    if rank == victim and kind == "nan":
+        model[0].weight.data[0, 0] = torch.nan
+    elif rank == victim:
+        os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[kind])
+    try:
+        advance(model, optimizer, 10)
+    except fastkl.PeerError:
+        state = optimizer.state_dict()["state"].values()
+        tensors = [flat(model), *(tensor for entries in state for tensor in entries.values())]
+        assert rank == victim or all(tensor.isfinite().all() for tensor in tensors)
+        raise
+    optimizer.zero_grad()
+    for _ in peer.batches([0] * 80):
+        optimizer.step()
+    return flat(model), flat(peer.average(model)), sorted(peer.lost)
+
+
+def mismatch(rank, connect, kind):
+    odd = rank == 2
+    peer = connect(topology.star(4) if odd and kind == "graph" else topology.ring(4))
+    model = small_model(seed=odd and kind == "weights")
+    if odd and kind == "model":
+        model[2] = nn.Linear(7, 4)
+    model, optimizer = client("qgm" if odd and kind == "algorithm" else "natural", peer, model)
+    before = flat(model)
+    try:
+        advance(model, optimizer, 1)
+    finally:
+        assert torch.equal(flat(model), before)
+
+
+def wrong_size(rank, connect):
+    connect(topology.ring(3))
+
+
+def from_rank_0(rank, connect):
+    peer = connect(topology.tree(4), initial_weights="rank0")
+    model, optimizer = client("expectation", peer, small_model(seed=rank))
+    advance(model, optimizer, 3)
+    return flat(model)
+
+
+def unequal_data(rank, connect, name, how):
+    peer = connect(topology.ring(2))
+    model, optimizer = client(name, peer)
+    loader = range((3, 7)[rank])
+    for _ in range(2 if how == "batches" else 1):
+        for seed in peer.batches(loader) if how == "batches" else loader:
+            # Rank 0 is done, and gone, while rank 1 still works on its last step.
+            time.sleep(0.05 * rank)
+            backward(model, seed)
+            optimizer.step()
+    if how == "average":
+        peer.average(model)
+    return optimizer.steps
+
+
+def growing(rank, connect, name):
+    model, optimizer = client(name, connect(topology.ring(3)))
+    advance(model, optimizer, 3)
+    optimizer.add_param_group({"params": [extra := nn.Parameter(torch.full((20,), float(rank)))]})
+    advance(model, optimizer, 3)
+    return flat(model), extra.detach()
+
+
+def checkpointed(rank, connect, name, folder, until, crash_at=None):
+    model, optimizer = client(name, connect(topology.ring(3)))
+    checkpoints = fastkl.Checkpoints(folder, model, optimizer)
+    start = checkpoints.resume()
+    while optimizer.steps < until:
+        advance(model, optimizer, 1)
+        if optimizer.steps == crash_at and rank == 1:
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        if optimizer.steps % 3 == 0:
+            checkpoints.save()
+    return start, flat(model)
+
+
+if __name__ == "__main__":
+    # Under torchrun: rank 1 is killed in the middle of a save, in the first attempt only.
+    def connect(graph):
+        return fastkl.connect(graph, samples=10 * (rank + 1), timeout=120)
+
+    shorten_warm_up()
+    rank, folder = int(os.environ["RANK"]), os.environ["CHECKPOINTS"]
+    crash_at = 9 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else None
+    outcome = checkpointed(rank, connect, "expectation", folder, 14, crash_at)
+    torch.save(outcome, f"{folder}/outcome-{rank}")
