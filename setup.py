@@ -24,9 +24,9 @@ def objects_to_build() -> list[tuple[str, str, list[str]]]:
         ("step_baseline", "step.cpp", ["-DFASTKL_ISA=baseline"]),
     ]
     if sysconfig.get_platform().endswith("x86_64"):
-        objects.append(
-            ("step_avx2", "step.cpp", ["-DFASTKL_ISA=avx2", "-mavx2", "-mfma", "-mf16c"])
-        )
+        avx2 = ["-mavx2", "-mfma", "-mf16c"]
+        objects.append(("step_avx2", "step.cpp", ["-DFASTKL_ISA=avx2", *avx2]))
+        objects.append(("step_avx512", "step.cpp", ["-DFASTKL_ISA=avx512", *avx2, "-mavx512f"]))
     return objects
 
 

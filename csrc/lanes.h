@@ -9,6 +9,7 @@ namespace fastkl::FASTKL_ISA {
 template <class T>
 struct ExactWire {
   using Stored = T;
+  static FASTKL_INLINE Vector<T> round(Vector<T> value) { return value; }
   static FASTKL_INLINE Vector<T> narrow(Vector<T> value) { return value; }
   static FASTKL_INLINE Vector<T> widen(Vector<T> stored) { return stored; }
 };
@@ -38,10 +39,10 @@ struct Lanes {
 
   int64_t at = 0;  // in a flat vector
   V x{}, g{};
+  Stored *main_to = nullptr, *moment_to = nullptr;  // where what is published goes
 
   // A frozen parameter hears nothing and keeps its state, but still publishes.
-  Lanes(const Pass& whole, bool frozen, bool past_cache)
-      : pass(whole), frozen(frozen), past_cache(past_cache) {
+  Lanes(const Pass& whole, bool frozen) : pass(whole), frozen(frozen) {
     if (frozen) {
       pass.degree = 0;
       pass.own_moment = nullptr;
@@ -56,7 +57,7 @@ struct Lanes {
 
   FASTKL_INLINE bool hears_moments() const { return pass.own_moment; }
   FASTKL_INLINE V own_moment() const { return read(pass.own_moment, at); }
-  static FASTKL_INLINE V sent(V value) { return Wire::widen(Wire::narrow(value)); }
+  static FASTKL_INLINE V sent(V value) { return Wire::round(value); }
 
   FASTKL_INLINE V pull(V value) const {
     const V own = sent(value);
@@ -87,10 +88,21 @@ struct Lanes {
   }
 
   FASTKL_INLINE void publish(V value) {
-    if (pass.outbox) write(pass.outbox, kHeader + at, value);
+    if (pass.outbox) write(main_to, value);
   }
   FASTKL_INLINE bool publishes_moment() const { return pass.outbox_moment; }
-  FASTKL_INLINE void publish_moment(V value) { write(pass.outbox_moment, at, value); }
+  FASTKL_INLINE void publish_moment(V value) { write(moment_to, value); }
+
+  // There are more streams than the processor's own prefetcher keeps up with.
+  FASTKL_INLINE void prefetch() const {
+    for (int k = 0; k < kMostStateVectors && pass.state[k]; ++k) {
+      prefetch_ahead(pass.state[k] + at * sizeof(T));
+    }
+    for (int64_t j = 0; j < pass.degree; ++j) {
+      prefetch_ahead(pass.neighbours[j].main + at * sizeof(Stored));
+      if (pass.own_moment) prefetch_ahead(pass.neighbours[j].moment + at * sizeof(Stored));
+    }
+  }
 
   FASTKL_INLINE bool published_finite(int lanes) const {
     const V seen = poison;
@@ -102,21 +114,16 @@ struct Lanes {
 
  private:
   Pass pass;  // a copy, so that the compiler knows that no store changes it
-  const bool frozen, past_cache;
+  const bool frozen;
   V poison{};  // NaN in the lanes that published something not finite
 
   static FASTKL_INLINE V read(const char* message, int64_t index) {
     return Wire::widen(load<Packed>(message + index * sizeof(Stored)));
   }
 
-  FASTKL_INLINE void write(char* message, int64_t index, V value) {
-    const Packed packed = Wire::narrow(value);
-    poison += Wire::widen(packed) * T(0);
-    if (past_cache) {
-      store_past_cache(message + index * sizeof(Stored), packed);
-    } else {
-      store(message + index * sizeof(Stored), packed);
-    }
+  FASTKL_INLINE void write(Stored* to, V value) {
+    poison += Wire::round(value) * T(0);
+    store(to, Wire::narrow(value));
   }
 };
 

@@ -29,6 +29,7 @@ std::vector<InstructionSet> instruction_sets() {
   // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.push_back({"avx2", avx2::run});
+    if (__builtin_cpu_supports("avx512f")) sets.push_back({"avx512", avx512::run});
   }
 #endif
   return sets;
@@ -105,6 +106,10 @@ void step(const std::string& phase, const Array<int64_t>& rows, const Array<int6
 
 PYBIND11_MODULE(_C, module) {
   module.def("step", &step);
-  module.def("instruction_set", [] { return chosen.name; });
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
   module.def("use_instruction_set", &use_instruction_set);
 }

@@ -13,7 +13,9 @@
 
 namespace fastkl::FASTKL_ISA {
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
@@ -52,7 +54,10 @@ FASTKL_INLINE To bits(From value) {
 template <class V> FASTKL_INLINE V max(V a, V b) { return a < b ? b : a; }
 template <class V> FASTKL_INLINE V min(V a, V b) { return b < a ? b : a; }
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+FASTKL_INLINE Floats sqrt(Floats v) { return _mm512_maskz_sqrt_ps(-1, v); }
+FASTKL_INLINE Doubles sqrt(Doubles v) { return _mm512_maskz_sqrt_pd(-1, v); }
+#elif defined(__AVX2__)
 FASTKL_INLINE Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
 FASTKL_INLINE Doubles sqrt(Doubles v) { return _mm256_sqrt_pd(v); }
 #else
@@ -66,17 +71,20 @@ FASTKL_INLINE Doubles sqrt(Doubles v) {
 }
 #endif
 
-// An ordinary store first reads the cache line that it is about to overwrite. `to` is aligned.
-template <class V>
-FASTKL_INLINE void store_past_cache(void* to, V value) {
+// Past the end of a buffer it does nothing.
+FASTKL_INLINE void prefetch_ahead(const void* from) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 1024));
+}
+
+// An ordinary store first reads the cache line that it is about to overwrite. These don't, if they
+// fill the line at one go. `to` and `bytes` are multiples of 32.
+FASTKL_INLINE void copy_past_cache(char* to, const char* from, int bytes) {
 #if defined(__AVX2__)
-  if constexpr (sizeof value == 32) {
-    _mm256_stream_si256(static_cast<__m256i*>(to), bits<__m256i>(value));
-  } else {
-    _mm_stream_si128(static_cast<__m128i*>(to), bits<__m128i>(value));
+  for (int i = 0; i < bytes; i += 32) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), load<__m256i>(from + i));
   }
 #else
-  store(to, value);
+  std::memcpy(to, from, bytes);
 #endif
 }
 
@@ -87,18 +95,23 @@ FASTKL_INLINE void finish_stores_past_cache() {
 }
 
 struct BFloat16 {
+  static FASTKL_INLINE Floats round(Floats value) {
+    const Words word = bits<Words>(value);
+    const Words nearest_even = (word + 0x7fff + ((word >> 16) & 1)) & 0xffff0000;
+    return bits<Floats>(value == value ? nearest_even : Words{} + 0x7fc00000);
+  }
   static FASTKL_INLINE Floats widen(Halves stored) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return bits<Floats>(bits<Words>(_mm512_maskz_cvtepu16_epi32(-1, bits<__m256i>(stored))) << 16);
+#elif defined(__AVX2__)
     return bits<Floats>(bits<Words>(_mm256_cvtepu16_epi32(bits<__m128i>(stored))) << 16);
 #else
     return bits<Floats>(__builtin_convertvector(stored, Words) << 16);
 #endif
   }
   static FASTKL_INLINE Halves narrow(Floats value) {
-    const Words word = bits<Words>(value);
-    const Words nearest_even = (word + 0x7fff + ((word >> 16) & 1)) >> 16;
-    const Words kept = value == value ? nearest_even : Words{} + 0x7fc0;
-#if defined(__AVX2__)
+    const Words kept = bits<Words>(round(value)) >> 16;
+#if defined(__AVX2__) && !defined(__AVX512F__)
     const __m256i wide = bits<__m256i>(kept);
     return bits<Halves>(
         _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
@@ -110,7 +123,9 @@ struct BFloat16 {
 
 struct Float16 {
   static FASTKL_INLINE Floats widen(Halves stored) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(-1, bits<__m256i>(stored));
+#elif defined(__AVX2__)
     return _mm256_cvtph_ps(bits<__m128i>(stored));
 #else
     const Words word = __builtin_convertvector(stored, Words);
@@ -121,7 +136,9 @@ struct Float16 {
 #endif
   }
   static FASTKL_INLINE Halves narrow(Floats value) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return bits<Halves>(_mm512_maskz_cvtps_ph(-1, value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
     return bits<Halves>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #else
     const Words word = bits<Words>(value), magnitude = word & 0x7fffffff;

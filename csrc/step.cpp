@@ -15,6 +15,8 @@ namespace {
 
 constexpr int64_t kElementsPerThread = 1 << 15;
 constexpr int64_t kPastCacheFrom = 1 << 20;
+// Messages are gathered in cache and written this many elements at a time.
+constexpr int kBurst = 64;
 // Bounds a run, so that its count fits an int.
 constexpr int64_t kLongestRun = 1 << 20;
 
@@ -121,19 +123,43 @@ class Driver {
     return {const_cast<char*>(data), dtype, walk ? pass.walks + walk : nullptr, first, count};
   }
 
+  static FASTKL_INLINE void deliver(Stored* to, const Stored* burst, int length, bool past_cache) {
+    const int bytes = padded(length) * sizeof(Stored);
+    if (past_cache) {
+      copy_past_cache(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(burst), bytes);
+    } else {
+      std::memcpy(to, burst, bytes);
+    }
+  }
+
   __attribute__((noinline)) bool apply(bool frozen, const Scalars<T> scalars, T* x, const T* g,
                                        int64_t at, int count) const {
-    Lanes<T, Wire> lanes(pass, frozen, size >= kPastCacheFrom);
-    const bool tail = count < kAlignment;
+    Lanes<T, Wire> lanes(pass, frozen);
+    const bool tail = count < kAlignment, past_cache = size >= kPastCacheFrom;
+    Stored* const main = reinterpret_cast<Stored*>(pass.outbox);
+    Stored* const moment = reinterpret_cast<Stored*>(pass.outbox_moment);
+    alignas(64) Stored bursts[2][kBurst] = {};
     bool finite = true;
-    for (int i = 0; i < count; i += kLanes<T>) {
-      lanes.at = at + i;
-      lanes.x = load<V>(x + i);
-      if (g) lanes.g = load<V>(g + i) * scalars.gain;
-      Rule::apply(lanes, scalars);
-      store(x + i, lanes.x);
-      // Lanes past a tensor's end hold padding, which may be anything.
-      if (tail) finite &= lanes.published_finite(min(kLanes<T>, count - i));
+    for (int start = 0; start < count; start += kBurst) {
+      const int length = min(kBurst, count - start);
+      for (int i = start; i < start + length; i += kLanes<T>) {
+        lanes.at = at + i;
+        if (i * sizeof(T) % 64 == 0) {
+          lanes.prefetch();
+          prefetch_ahead(x + i);
+          if (g) prefetch_ahead(g + i);
+        }
+        lanes.main_to = bursts[0] + (i - start);
+        lanes.moment_to = bursts[1] + (i - start);
+        lanes.x = load<V>(x + i);
+        if (g) lanes.g = load<V>(g + i) * scalars.gain;
+        Rule::apply(lanes, scalars);
+        store(x + i, lanes.x);
+        // Lanes past a tensor's end hold padding, which may be anything.
+        if (tail) finite &= lanes.published_finite(min(kLanes<T>, count - i));
+      }
+      if (main) deliver(main + kHeader + at + start, bursts[0], length, past_cache);
+      if (moment) deliver(moment + at + start, bursts[1], length, past_cache);
     }
     return tail ? finite : lanes.published_finite(kLanes<T>);
   }

@@ -59,5 +59,6 @@ struct Pass {
 // Each returns false if it knows no such phase. step.cpp is compiled once for each.
 namespace baseline { bool run(const Pass& pass); }
 namespace avx2 { bool run(const Pass& pass); }
+namespace avx512 { bool run(const Pass& pass); }
 
 }  // namespace fastkl

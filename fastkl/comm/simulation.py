@@ -94,8 +94,10 @@ class SimulatedPeer(Peer):
         network = self._network
         network.letters[self.rank].clear()
         network.complete = None
-        for by_client in (*network.terms.values(), *network.waiting.values()):
-            by_client.pop(self.rank, None)
+        for agreed in network.terms.values():
+            agreed.pop(self.rank, None)
+        for waiting in network.waiting.values():
+            waiting.pop(self.rank, None)
 
     def average(self, model: Model) -> Model:
         raise TypeError("in a simulation all the models are at hand: use fastkl.average(models)")

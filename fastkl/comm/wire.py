@@ -11,6 +11,7 @@ from torch import Tensor
 
 # A timeout inside gloo closes the connection, so deadlines are kept elsewhere.
 _FOREVER = timedelta(days=20)
+_AT_ONCE = timedelta(milliseconds=1)
 _UNUSED_TAG = 99
 
 
@@ -23,47 +24,50 @@ class Wire:
     ) -> None:
         own, self._other = (0, 1) if first else (1, 0)
         self.nccl_device = nccl_device
-        self._gloo: Any = dist.ProcessGroupGloo(store, own, 2, timedelta(seconds=timeout))
-        # One group for each direction, or a send would wait behind a receive.
-        self._nccl: dict[int, Any] = {}
-        if nccl_device is not None:
-            for sender in (0, 1):
-                group = dist.ProcessGroupNCCL(dist.PrefixStore(f"from {sender}", store), own, 2)
-                self._nccl[sender] = group
+        # A group for each direction. On a shared one, the word that this end is ready to receive
+        # would queue behind what it is sending, and the two transfers would take turns.
+        self._gloo: dict[str, Any] = {}
+        self._nccl: dict[str, Any] = {}
+        for sender in (0, 1):
+            verb = "send" if sender == own else "recv"
+            prefixed = dist.PrefixStore(f"gloo from {sender}", store)
+            self._gloo[verb] = dist.ProcessGroupGloo(prefixed, own, 2, timedelta(seconds=timeout))
+            if nccl_device is not None:
+                prefixed = dist.PrefixStore(f"nccl from {sender}", store)
+                options = dist.ProcessGroupNCCL.Options()
+                self._nccl[verb] = dist.ProcessGroupNCCL(prefixed, own, 2, options)
                 # The first transfer builds the communicator, which two threads must not do at once.
-                transfer = group.send if sender == own else group.recv
-                transfer([torch.zeros(1, device=nccl_device)], self._other, 0).wait()
+                self._transfer(verb, [torch.zeros(1, device=nccl_device)], 0)
 
     def send(self, tensors: Sequence[Tensor], ready: torch.cuda.Event | None = None) -> None:
         """The first tensor is a header. `ready` marks when the device has written the others."""
         with _side_stream(tensors[-1].device, ready):
             if self.nccl_device is None:
                 tensors = [tensor.cpu() for tensor in tensors]
-            self._transfer("send", self._nccl.get(1 - self._other), tensors, 0)
+            self._transfer("send", tensors, 0)
 
     def receive_header(self, header: Tensor) -> None:
-        self._transfer("recv", None, [header], 0)
+        self._transfer("recv", [header], 0)
 
     def receive(self, tensors: Sequence[Tensor]) -> None:
         with _side_stream(tensors[0].device, None):
-            self._transfer("recv", self._nccl.get(self._other), tensors, 1)
+            self._transfer("recv", tensors, 1)
 
-    def _transfer(self, verb: str, nccl: Any, tensors: Sequence[Tensor], first_tag: int) -> None:
-        works = [
-            getattr(nccl if tensor.is_cuda else self._gloo, verb)([tensor], self._other, tag)
-            for tag, tensor in enumerate(tensors, first_tag)
-        ]
+    def _transfer(self, verb: str, tensors: Sequence[Tensor], first_tag: int) -> None:
+        works = []
+        for tag, tensor in enumerate(tensors, first_tag):
+            group = (self._nccl if tensor.is_cuda else self._gloo)[verb]
+            works.append(getattr(group, verb)([tensor], self._other, tag))
         for work, tensor in zip(works, tensors, strict=True):
             work.wait() if tensor.is_cuda else work.wait(_FOREVER)
 
     def sever(self) -> None:
-        """Closes the connection, which wakes any thread that is blocked on it with an error."""
-        with contextlib.suppress(RuntimeError):
-            self._gloo.recv([torch.empty(1)], self._other, _UNUSED_TAG).wait(
-                timedelta(milliseconds=1)
-            )
-        while self._nccl:
-            self._nccl.popitem()[1].abort()
+        """Closes the connections, which wakes any thread that is blocked on one with an error."""
+        for group in self._gloo.values():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], self._other, _UNUSED_TAG).wait(_AT_ONCE)
+        for group in self._nccl.values():
+            group.abort()
 
 
 def mark(tensor: Tensor) -> torch.cuda.Event | None:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastkl import _C
+from fastkl._C import step
 from fastkl.ops.table import DTYPES, Table, address
 from fastkl.ops.work import Pass
 
@@ -22,7 +22,7 @@ def run(work: Pass) -> None:
     table.refresh(tensors)
     message = outbox or (inbox.own if inbox else None)
     heard = zip(inbox.neighbours, inbox.weights, strict=True) if inbox else ()
-    _C.step(
+    step(
         work.phase.name,
         table.rows,
         table.walks,

@@ -14,8 +14,9 @@ from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address
 from fastkl.ops.work import Pass, Tensors
 
 BLOCK = 1024
-WARPS = 4
-"""Eight elements a thread, so that 16-bit tensors too are read 128 bits at a time."""
+LAUNCH = {"num_warps": 4, "maxnreg": 255}
+"""Eight elements a thread, so that 16-bit tensors too are read 128 bits at a time. Left to choose
+its own limit on registers, ptxas spills a few."""
 
 _CODES = tl.float32, tl.float64, tl.bfloat16, tl.float16
 _WIRES = {torch.float32: tl.float32, torch.float64: tl.float64, torch.bfloat16: tl.bfloat16}
@@ -39,13 +40,13 @@ class _Plan:
         self.tickets = torch.zeros(len(self.table.rows), dtype=torch.int32, device=device)
         self.launches: list[tuple[Tensor, int, int]] = []
         dtypes = self.table.rows[:, [PARAM_DTYPE, GRAD_DTYPE]]
-        for pair in np.unique(dtypes, axis=0):
-            members = np.flatnonzero((dtypes == pair).all(1))
+        for param, grad in np.unique(dtypes, axis=0).tolist():
+            members = np.flatnonzero((dtypes == (param, grad)).all(1))
             # An empty tensor gets a block too, to count its step.
             counts = np.maximum(1, -(-self.table.rows[members, COUNT] // BLOCK))
             within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
             blocks = np.stack([np.repeat(members, counts), within], 1)
-            self.launches.append((_upload(blocks, device), *pair.tolist()))
+            self.launches.append((_upload(blocks, device), param, grad))
 
 
 def run(work: Pass) -> None:
@@ -54,7 +55,7 @@ def run(work: Pass) -> None:
     guard: Any = np.errstate(all="ignore") if device.type == "cpu" else torch.cuda.device(device)
     with guard:
         for arguments in launches(work):
-            step_kernel[(len(arguments["blocks"]),)](**arguments, num_warps=WARPS)
+            step_kernel[(len(arguments["blocks"]),)](**arguments, **LAUNCH)
     torch.autograd.graph.increment_version(work.tensors.params)
 
 

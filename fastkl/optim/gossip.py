@@ -155,5 +155,5 @@ def _digest(params: Sequence[Tensor]) -> str:
     digest = hashlib.sha256()
     for param in params:
         # float64 holds every dtype's values, so clients may differ in precision.
-        digest.update(param.detach().to("cpu", torch.float64).reshape(-1).contiguous().numpy())
+        digest.update(param.detach().to("cpu", torch.float64).numpy().tobytes())
     return digest.hexdigest()

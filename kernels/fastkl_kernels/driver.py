@@ -1,5 +1,7 @@
 """The one kernel. It finds a block's tensors, sums over the neighbours, and applies a rule."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -11,8 +13,8 @@ PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK = map(tl.conste
 ROW_COLUMNS = tl.constexpr(10)
 HEADER = tl.constexpr(32)
 
-Block = tl.tensor
-Many = tl.tuple
+Block: TypeAlias = tl.tensor
+Many: TypeAlias = tl.tuple
 
 
 @triton.jit(do_not_specialize=["degree"])

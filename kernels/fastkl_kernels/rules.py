@@ -8,6 +8,8 @@ terms and the client's own moment follow. The step is the group's settings, the 
 updates taken before and after this pass, and whether there is a gradient.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -15,8 +17,8 @@ from fastkl_kernels import scalars as S
 from fastkl_kernels.memory import rounded
 from fastkl_kernels.scalars import bias, divide, invert, maximum, sqrt, unbias
 
-Block = tl.tensor
-Many = tl.tuple
+Block: TypeAlias = tl.tensor
+Many: TypeAlias = tl.tuple
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def compile_launch(arguments, target):
     """Binds and specialises the arguments just as a launch does."""
     compiler = make_backend(target)
     bind = create_function_from_signature(step_kernel.signature, step_kernel.params, compiler)
-    keywords = {**arguments, "num_warps": backend.WARPS}
+    keywords = {**arguments, **backend.LAUNCH}
     bound, specialization, options = bind(**keywords)
     options, *source = step_kernel._pack_args(compiler, keywords, bound, specialization, options)
     return triton.compile(ASTSource(step_kernel, *source), target=target, options=vars(options))

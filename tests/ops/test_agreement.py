@@ -63,31 +63,31 @@ def test_degrees_dtypes_and_shapes(name, target):
         check(work, runner(target))
 
 
-@pytest.fixture
-def without_avx2():
-    widest = _C.instruction_set()
-    _C.use_instruction_set("baseline")
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def build(request):
+    if request.param not in _C.instruction_sets():
+        pytest.skip(f"this processor lacks {request.param}")
+    _C.use_instruction_set(request.param)
     yield select_backend("cpu", torch.device("cpu")).run
-    _C.use_instruction_set(widest)
+    _C.use_instruction_set(_C.instruction_sets()[-1])
 
 
 @pytest.mark.parametrize("name", PHASES)
-def test_the_portable_build(name, without_avx2):
+def test_each_instruction_set(name, build):
     for case in range(20):
-        check(random_pass(PHASES[name], case, DTYPES[case % 5], case % 9), without_avx2)
+        check(random_pass(PHASES[name], case, DTYPES[case % 5], case % 9), build)
 
 
 @pytest.mark.parametrize("name", ["expectation-2", "corrected_step-5", "corrected_mix-4"])
 @pytest.mark.parametrize("wire", [torch.float32, torch.bfloat16])
-def test_threads_and_streaming_stores_change_no_bit(name, wire):
+def test_threads_and_streaming_stores_change_no_bit(name, wire, build):
     shapes = [(5,), (1100, 1001), (33, 1027), (2, 3)]
     results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)
         work = random_pass(PHASES[name], 1, DTYPES[0], 2, shapes=shapes, moments=True, wire=wire)
-        run = select_backend("cpu", torch.device("cpu")).run
         # Among a million moments, some lie so near a bfloat16 tie that float64 rounds otherwise.
-        check(work, run) if wire == torch.float32 else run(work)
+        check(work, build) if wire == torch.float32 else build(work)
         results.append([*work.tensors.params, *work.state, *(work.outbox or ())])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
