@@ -47,7 +47,10 @@ class Checkpoints:
         self._device = next(model.parameters()).device
 
     def save(self) -> Path:
-        """Writes the current step's checkpoint. A crash leaves it whole or absent."""
+        """Writes the current step's checkpoint. A crash leaves it whole or absent.
+
+        A step that an error left half mixed is saved under a name that `resume` passes over.
+        """
         step, rank = self._optimizer.steps, self._peer.rank
         if newer := [held for held in self._steps_of(rank) if held > step]:
             raise FileExistsError(
@@ -61,7 +64,9 @@ class Checkpoints:
         }
         if self._device.type == "cuda":
             content["cuda rng"] = torch.cuda.get_rng_state(self._device)
-        file = self._file(step)
+        file, gossip = self._file(step), self._optimizer._gossip
+        if gossip is not None and not gossip.whole:
+            file = file.with_suffix(".unmixed")
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_name("partial")
         with partial.open("wb") as stream:

@@ -75,6 +75,17 @@ def test_a_damaged_folder_is_refused_and_left_as_it_is(damage, message, tmp_path
     assert names(tmp_path) == ["step-0.pt", "step-1.pt", "step-2.pt"]
 
 
+def test_a_half_mixed_step_is_kept_but_not_resumed_from(tmp_path):
+    network, folders = opened(tmp_path)
+    network.run(1)
+    assert {checkpoints.save().name for checkpoints in folders} == {"step-1.pt"}
+    network.peers[0].cut(1)
+    with pytest.raises(fastkl.PeerError):
+        network.run(1)
+    assert [c.save().suffix for c in folders] == [".unmixed", ".unmixed", ".pt"]
+    assert opened(tmp_path)[1][2].resume() == 1
+
+
 def test_another_run_is_not_overwritten(tmp_path):
     fill(tmp_path, 2)
     with pytest.raises(FileExistsError, match=r"call resume\(\) first"):

@@ -1,6 +1,6 @@
 """Operations on the whole network, made of messages between neighbours."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -65,17 +65,15 @@ def spanning_tree(rank: int, neighbours: Mapping[int, Sequence[int]]) -> Tree:
     return Tree(parents.get(rank), [child for child in order if parents[child] == rank])
 
 
-def reduce(
-    mail: Mail, tree: Tree, vector: Tensor, add: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor | None:
-    """Combines the vectors on the way up the tree, and hands all the root's result.
+def reduce(mail: Mail, tree: Tree, vector: Tensor) -> Tensor | None:
+    """Adds the vectors on the way up the tree, and hands all the root's sum.
 
     Returns None if a client was lost on the way, which an empty parcel passes on.
     """
     total: Tensor | None = vector
     for child in tree.children:
         part = _receive(mail, child, vector)
-        total = None if total is None or part is None else add(total, part)
+        total = None if total is None or part is None else total.add_(part)
     if tree.parent is not None:
         _send(mail, tree.parent, total)
     return broadcast(mail, tree, total, vector)

@@ -3,14 +3,13 @@
 import atexit
 import contextlib
 import copy
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastkl import checks
 from fastkl.comm import collectives
@@ -95,14 +94,12 @@ class DistributedPeer(Peer):
         self._targets: list[int] = []
         self._failure: BaseException | None = None
         self._closed = False
+        self._may_use_nccl = "nccl" in dist.get_backend()
         self._links: dict[int, Link] = {}
-        device = None
-        if "nccl" in dist.get_backend():
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         # Every rank takes its edges in one global order, so none waits in a circle.
         for neighbour in graph.neighbours(self.rank):
             store = dist.PrefixStore(str(sorted((self.rank, neighbour))), meeting.store)
-            wire = Wire(store, self.rank < neighbour, timeout, device)
+            wire = Wire(store, self.rank < neighbour, timeout)
             self._links[neighbour] = Link(neighbour, wire)
         self._store = meeting.store  # Rank 0's may be the server, which others still need.
         atexit.register(self.close)
@@ -128,25 +125,30 @@ class DistributedPeer(Peer):
         if self._started_group and dist.is_initialized():
             dist.destroy_process_group()
 
-    @torch.no_grad()
     def average(self, model: Model) -> Model:
         """A new model with the mean of all clients' parameters and buffers. All must call it.
 
         Training is not disturbed. After a loss, it is the mean over the clients still connected.
         """
         averaged = copy.deepcopy(model)
-        tensors = [t for t in named_tensors(averaged).values() if t.is_floating_point()]
+        averaged.zero_grad()
+        self._set_to_mean("average()", named_tensors(averaged).values())
+        return averaged
+
+    def average_buffers(self, model: nn.Module) -> None:
+        """Sets the model's floating-point buffers, such as BatchNorm's statistics, to the mean."""
+        self._set_to_mean("average_buffers()", model.buffers())
+
+    def _set_to_mean(self, topic: str, candidates: Iterable[Tensor]) -> None:
+        tensors = [tensor for tensor in candidates if tensor.is_floating_point()]
         with self._failing_together():
-            tree = self._tree_for("average()", tensors)
+            tree = self._tree_for(topic, tensors)
             # The last element counts the clients.
             vector = _flattened([*tensors, torch.ones(1)])
-            total = collectives.reduce(self, tree, vector, torch.Tensor.add_)
+            total = collectives.reduce(self, tree, vector)
         if total is None:
-            raise PeerError("a client was lost in the middle of average()")
+            raise PeerError(f"a client was lost in the middle of {topic}")
         _unflatten(total[:-1] / total[-1], tensors)
-        for param in averaged.parameters():
-            param.grad = None
-        return averaged
 
     # What an optimizer calls.
 
@@ -167,15 +169,28 @@ class DistributedPeer(Peer):
         for link in self._links.values():
             link.release()
 
-    def agree(self, step: int, terms: Terms) -> None:
+    def agree(self, step: int, terms: Terms, device: torch.device) -> None:
         with self._failing_together():
             own = {"step": step, "loading of a checkpoint": self._restarted, **terms}
             self._require_same(collectives.gather(self, "its first step", own))
+            if self._may_use_nccl:
+                self._start_nccl(device)
         self._epoch += self._restarted
         self._restarted = False
         if self._deferred is not None:
             self.post(*self._deferred)
             self._deferred = None
+
+    def _start_nccl(self, device: torch.device) -> None:
+        """NCCL needs a GPU for every rank. Otherwise messages go through the host."""
+        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        gpus = list(collectives.gather(self, "its first step", gpu).values())
+        if None not in gpus and len(set(gpus)) == len(gpus):
+            self._may_use_nccl = False
+            for link in self._links.values():
+                link.wire.use_nccl(device)
+            # No letter may start while a communicator is still being built.
+            collectives.gather(self, "its first step", None)
 
     def require_ready(self) -> None:
         if self._failure is not None:

@@ -33,7 +33,7 @@ class _Header(NamedTuple):
     kind: int
     length: int = 0
     dtype: int = 0
-    on_gpu: int = 0
+    by_nccl: int = 0
     epoch: int = 0
     round: int = 0
     part: int = 0
@@ -64,7 +64,7 @@ class Link:
         """Why nothing more will come."""
         self.said_goodbye = False
 
-        self._wire = wire
+        self.wire = wire
         self._jobs: queue.SimpleQueue[tuple[Kind, list[Tensor], Any]] = queue.SimpleQueue()
         self._closing = False
         self._moment_sent_in: int | None = None
@@ -84,8 +84,9 @@ class Link:
         follows = moment is not None and (letter.fresh or self._moment_sent_in != epoch)
         if follows:
             self._moment_sent_in = epoch
+        by_nccl = main.device == self.wire.nccl_device
         header = _Header(
-            Kind.LETTER, len(main), _DTYPES.index(main.dtype), main.is_cuda, epoch, *exchange,
+            Kind.LETTER, len(main), _DTYPES.index(main.dtype), by_nccl, epoch, *exchange,
             moment is not None, follows, letter.mass,
         )  # fmt: skip
         with self.changed:
@@ -139,7 +140,7 @@ class Link:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         self.say_goodbye()
-        self._wire.sever()
+        self.wire.sever()
         for thread in self._threads:
             thread.join(1.0)
 
@@ -163,7 +164,7 @@ class Link:
         kind = None
         while kind != Kind.GOODBYE:
             kind, tensors, ready = self._jobs.get()
-            self._wire.send(tensors, ready)
+            self.wire.send(tensors, ready)
             with self.changed:
                 self.letters_unsent -= kind == Kind.LETTER
                 self.changed.notify_all()
@@ -171,7 +172,7 @@ class Link:
     def _receive_all(self) -> None:
         encoded = torch.empty(len(_Header._fields), dtype=torch.float64)
         while True:
-            self._wire.receive_header(encoded)
+            self.wire.receive_header(encoded)
             *integers, mass = encoded.tolist()
             header = _Header._make([*map(int, integers), mass])
             if header.kind == Kind.LETTER:
@@ -179,7 +180,7 @@ class Link:
                 continue
             payload = torch.empty(header.length, dtype=torch.uint8)
             if header.length:
-                self._wire.receive([payload])
+                self.wire.receive([payload])
             if header.kind == Kind.GOODBYE:
                 return self._hear_goodbye(decode(payload))
             with self.changed:
@@ -209,7 +210,7 @@ class Link:
             if ready is not None:
                 ready.synchronize()
         message = Message(*(buffer for buffer, _ in buffers))
-        self._wire.receive([buffer for buffer, _ in buffers])
+        self.wire.receive([buffer for buffer, _ in buffers])
         exchange = Exchange(header.round, header.part)
         arrival = Arrival(header.epoch, exchange, header, message, not message.not_finite.item())
         with self.changed:
@@ -219,7 +220,7 @@ class Link:
 
     def _buffer(self, length: int, header: _Header) -> tuple[Tensor, torch.cuda.Event | None]:
         dtype = _DTYPES[header.dtype]
-        device = (header.on_gpu and self._wire.nccl_device) or torch.device("cpu")
+        device = (header.by_nccl and self.wire.nccl_device) or torch.device("cpu")
         for index, (buffer, _) in enumerate(self._spare):
             if (len(buffer), buffer.dtype, buffer.device) == (length, dtype, device):
                 return self._spare.pop(index)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import torch
 from torch import Tensor
 
 from fastkl import checks
@@ -132,7 +133,7 @@ class Peer(ABC):
         """Forgets what this client has posted: it has a new optimizer or a checkpoint."""
 
     @abstractmethod
-    def agree(self, step: int, terms: Terms) -> None:
+    def agree(self, step: int, terms: Terms, device: torch.device) -> None:
         """Raises unless every client is at this step, on these terms."""
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from fastkl import checks
@@ -111,7 +112,7 @@ class SimulatedPeer(Peer):
     def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
         return {rank: held_by(rank) for rank in range(self.graph.size)}
 
-    def agree(self, step: int, terms: Terms) -> None:
+    def agree(self, step: int, terms: Terms, device: torch.device) -> None:
         agreed = self._network.terms[step]
         other = next((rank for rank in agreed if rank != self.rank), None)
         if other is not None:

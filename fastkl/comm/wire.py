@@ -16,33 +16,41 @@ _UNUSED_TAG = 99
 
 
 class Wire:
-    """Host tensors go through gloo. CUDA tensors go through NCCL if `nccl_device` is given, and
-    otherwise through the host. One thread may send while another receives; both calls block."""
+    """Tensors go through gloo, by way of the host, unless they are on `nccl_device`.
 
-    def __init__(
-        self, store: dist.Store, first: bool, timeout: float, nccl_device: torch.device | None
-    ) -> None:
-        own, self._other = (0, 1) if first else (1, 0)
-        self.nccl_device = nccl_device
-        # A group for each direction. On a shared one, the word that this end is ready to receive
-        # would queue behind what it is sending, and the two transfers would take turns.
-        self._gloo: dict[str, Any] = {}
+    One thread may send while another receives; both calls block.
+    """
+
+    def __init__(self, store: dist.Store, first: bool, timeout: float) -> None:
+        self._store = store
+        self._own, self._other = (0, 1) if first else (1, 0)
+        self.nccl_device: torch.device | None = None
         self._nccl: dict[str, Any] = {}
+        self._gloo: dict[str, Any] = {
+            verb: dist.ProcessGroupGloo(prefixed, self._own, 2, timedelta(seconds=timeout))
+            for verb, prefixed in self._directions("gloo")
+        }
+
+    def use_nccl(self, device: torch.device) -> None:
+        """Both ends must call it."""
+        self.nccl_device = device
+        for verb, prefixed in self._directions("nccl"):
+            options = dist.ProcessGroupNCCL.Options()
+            self._nccl[verb] = dist.ProcessGroupNCCL(prefixed, self._own, 2, options)
+            # The first transfer builds the communicator, which two threads must not do at once.
+            self._transfer(verb, [torch.zeros(1, device=device)], 0)
+
+    def _directions(self, library: str) -> Iterator[tuple[str, dist.Store]]:
+        """Each has a group. On a shared one, the word that this end is ready to receive would
+        queue behind what it is sending, and the two transfers would take turns."""
         for sender in (0, 1):
-            verb = "send" if sender == own else "recv"
-            prefixed = dist.PrefixStore(f"gloo from {sender}", store)
-            self._gloo[verb] = dist.ProcessGroupGloo(prefixed, own, 2, timedelta(seconds=timeout))
-            if nccl_device is not None:
-                prefixed = dist.PrefixStore(f"nccl from {sender}", store)
-                options = dist.ProcessGroupNCCL.Options()
-                self._nccl[verb] = dist.ProcessGroupNCCL(prefixed, own, 2, options)
-                # The first transfer builds the communicator, which two threads must not do at once.
-                self._transfer(verb, [torch.zeros(1, device=nccl_device)], 0)
+            verb = "send" if sender == self._own else "recv"
+            yield verb, dist.PrefixStore(f"{library} from {sender}", self._store)
 
     def send(self, tensors: Sequence[Tensor], ready: torch.cuda.Event | None = None) -> None:
         """The first tensor is a header. `ready` marks when the device has written the others."""
         with _side_stream(tensors[-1].device, ready):
-            if self.nccl_device is None:
+            if tensors[-1].device != self.nccl_device:
                 tensors = [tensor.cpu() for tensor in tensors]
             self._transfer("send", tensors, 0)
 

@@ -17,9 +17,9 @@ def run(work: Pass) -> None:
     work.check_messages()
     tensors, inbox, outbox = work.tensors, work.inbox, work.outbox
     if tensors.plan is None:
-        tensors.plan = Table(tensors)
+        tensors.plan = Table(work)
     table = tensors.plan
-    table.refresh(tensors)
+    table.refresh(work)
     message = outbox or (inbox.own if inbox else None)
     heard = zip(inbox.neighbours, inbox.weights, strict=True) if inbox else ()
     step(

@@ -31,7 +31,7 @@ def run(work: Pass) -> None:
 
 def _load(work: Pass, index: int) -> Client:
     tensors, dtype = work.tensors, work.steps.dtype
-    param, grad = tensors.params[index], tensors.grads[index]
+    param, grad = tensors.params[index], work.grads[index]
     settings = work.settings[tensors.groups[index]]
     active = grad is not None and not (work.overflow is not None and bool(work.overflow))
     x = param.to(dtype, copy=True)

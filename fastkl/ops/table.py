@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastkl.ops.work import Tensors
+from fastkl.ops.work import Pass
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 """A dtype's code is its position."""
@@ -25,11 +25,11 @@ class Table:
     number of dimensions and then each one's size and stride, innermost first.
     """
 
-    def __init__(self, tensors: Tensors) -> None:
-        layout = tensors.layout
+    def __init__(self, work: Pass) -> None:
+        tensors, layout = work.tensors, work.tensors.layout
         walks = [0]
         rows = []
-        for index, (param, grad) in enumerate(zip(tensors.params, tensors.grads, strict=True)):
+        for index, (param, grad) in enumerate(zip(tensors.params, work.grads, strict=True)):
             pair = param, param if grad is None else grad
             place = layout.offsets[index], layout.counts[index], tensors.groups[index]
             walk_starts = [_append_walk(tensor, walks) for tensor in pair]
@@ -39,11 +39,11 @@ class Table:
         self.walks = np.array(walks, dtype=np.int64)
         self._addresses: tuple[list[int], list[int]] | None = None
 
-    def refresh(self, tensors: Tensors) -> None:
+    def refresh(self, work: Pass) -> None:
         """Reads the addresses again."""
         addresses = (
-            [param.data_ptr() for param in tensors.params],
-            [0 if grad is None else grad.data_ptr() or _NOWHERE for grad in tensors.grads],
+            [param.data_ptr() for param in work.tensors.params],
+            [0 if grad is None else grad.data_ptr() or _NOWHERE for grad in work.grads],
         )
         if addresses == self._addresses:
             return

@@ -11,7 +11,7 @@ from fastkl_kernels.driver import step_kernel
 from torch import Tensor
 
 from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address
-from fastkl.ops.work import Pass, Tensors
+from fastkl.ops.work import Pass
 
 BLOCK = 1024
 LAUNCH = {"num_warps": 4, "maxnreg": 255}
@@ -34,8 +34,8 @@ def obstacle(device: torch.device) -> str | None:
 class _Plan:
     """The pointer table on the device, and each launch's list of blocks."""
 
-    def __init__(self, tensors: Tensors, device: torch.device) -> None:
-        self.table = Table(tensors)
+    def __init__(self, work: Pass, device: torch.device) -> None:
+        self.table = Table(work)
         self.walks = _upload(self.table.walks, device)
         self.tickets = torch.zeros(len(self.table.rows), dtype=torch.int32, device=device)
         self.launches: list[tuple[Tensor, int, int]] = []
@@ -65,9 +65,9 @@ def launches(work: Pass) -> list[dict[str, Any]]:
     phase, tensors, inbox, outbox = work.phase, work.tensors, work.inbox, work.outbox
     device, dtype = work.steps.device, work.steps.dtype
     if tensors.plan is None:
-        tensors.plan = _Plan(tensors, device)
+        tensors.plan = _Plan(work, device)
     plan = tensors.plan
-    plan.table.refresh(tensors)
+    plan.table.refresh(work)
 
     def small(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -55,11 +55,10 @@ class Settings(NamedTuple):
 
 @dataclass
 class Tensors:
-    """The parameters, and facts about them that hold until a shape, stride or dtype changes."""
+    """The parameters, and facts about them that hold until one, or its gradient, changes form."""
 
     layout: Layout
     params: list[Tensor]
-    grads: list[Tensor | None]
     groups: list[int]
     frozen: list[bool]
     plan: Any = field(default=None, repr=False)
@@ -77,6 +76,7 @@ class Inbox(NamedTuple):
 class Pass(NamedTuple):
     phase: Phase
     tensors: Tensors
+    grads: Sequence[Tensor | None]
     settings: Sequence[Settings]
     state: Sequence[Tensor]
     steps: Tensor

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastkl import checks
-from fastkl.comm import Exchange, Letter, Peer, PeerError
+from fastkl.comm import Letter, Peer
 from fastkl.graph import Graph
-from fastkl.ops import Inbox, Pass, Phase, Settings, Tensors, select_backend
+from fastkl.ops import Pass, Phase, Settings, Tensors, select_backend
 from fastkl.optim import checkpoint, hyperparameters
 from fastkl.optim.gossip import Gossip, Progress
-from fastkl.optim.scan import Scanner, check_parameter
+from fastkl.optim.scan import Scanner, check_parameter, forms_of
 from fastkl.optim.store import Store
+from fastkl.optim.turn import Turn
 
 
 class Options(TypedDict, total=False):
@@ -166,76 +167,49 @@ class GossipOptimizer(torch.optim.Optimizer):
             gossip.require_ready()
         tensors = self._refresh()
         if gossip is None:
-            template = self._template(tensors)
-            for phase in self._phases_of_step(False, False):
-                self._backend.run(self._pass(template, phase))
+            for work in self._passes(tensors, self._phases_of_step(False, False)):
+                self._backend.run(work)
         else:
-            self._step_in_network(gossip, tensors)
+            self._turn(gossip, tensors).take()
         return loss
 
-    def _step_in_network(self, gossip: Gossip, tensors: Tensors) -> None:
-        template = self._template(tensors)
-        dtype = self._wire_dtype(self._store)
-        gossip.agree(tensors.layout, dtype, tensors.params, self._terms)
-        gossip.fit(tensors.layout, dtype, self._store.device)
-        inbox = None
-        if gossip.progress.unread:
-            inbox, error = gossip.receive(Exchange(gossip.round - 1), self._weigh)
-            if error is not None:
-                raise error
-        round, talks = gossip.round, gossip.next_step_talks
+    def _turn(self, gossip: Gossip, tensors: Tensors) -> Turn:
+        store, forms = self._store, self._scanner.param_forms
+        gossip.prepare(tensors, self._wire_dtype(store), store.device, self._terms)
+        talks = gossip.next_step_talks
         with_moment = talks and self._moment_is_due(gossip)
-        phases = self._phases_of_step(talks, with_moment)
+        passes = self._passes(tensors, self._phases_of_step(talks, with_moment))
 
-        def run(part: int, inbox: Inbox | None) -> None:
-            phase = phases[part]
-            outbox = gossip.spare(with_moment) if talks and phase.publishes else None
-            self._backend.run(self._pass(template, phase)._replace(inbox=inbox, outbox=outbox))
-            if part == 0:
-                gossip.progress.steps += 1
-                gossip.progress.unread = talks and phase.mixes is not None
-            if outbox is not None:
-                gossip.send(Exchange(round, part), outbox)
-            if part + 1 < len(phases) and outbox is None:
-                run(part + 1, None)
-            elif part + 1 < len(phases):
-                gossip.midway = True
-                gossip.peer.when_posted(Exchange(round, part), lambda: resume(part))
+        def require_unchanged() -> None:
+            if self._store is not store or forms_of(tensors.params) != forms:
+                raise RuntimeError(
+                    "a client's parameters were moved, converted or added to in the middle of a "
+                    "round: do that once every client has stepped"
+                )
 
-        def resume(part: int) -> None:
-            gossip.midway = False
-            self._scanner.require_unchanged(tensors)
-            inbox, error = gossip.receive(Exchange(round, part), self._weigh)
-            # The step is finished without the failed neighbour, so the state is a whole one.
-            try:
-                run(part + 1, inbox)
-            except PeerError as later:
-                error = error or later
-            if error is not None:
-                raise error
+        return Turn(gossip, passes, with_moment, self._backend.run, self._weigh, require_unchanged)
 
-        run(0, inbox)
-
-    def _template(self, tensors: Tensors) -> Pass:
-        """A step's scalars, fixed now, because a scheduler may run before its last phase does."""
+    def _passes(self, tensors: Tensors, phases: Sequence[Phase]) -> list[Pass]:
+        """A step's scalars are fixed now, because a scheduler may run before its last phase."""
         store = self._store
         settings = [self._settings(group) for group in self.param_groups]
         for index, setting in enumerate(settings):
             if isinstance(setting.lr, Tensor):
-                lr = setting.lr.to(store.device, store.dtype, copy=len(self.phases) > 1)
+                lr = setting.lr.to(store.device, store.dtype, copy=len(phases) > 1)
                 settings[index] = setting._replace(lr=lr)
         # GradScaler sets these two around the step.
         scale, overflow = (
             value if value is None else torch.as_tensor(value)
             for value in (getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         )
-        return Pass(
-            self.phases[0], tensors, settings, (), store.steps, store.residual, None, None,
-            scale, overflow,
-        )  # fmt: skip
-
-    def _pass(self, template: Pass, phase: Phase) -> Pass:
-        return template._replace(phase=phase, state=[self._store.vectors[n] for n in phase.state])
+        grads = [param.grad for param in tensors.params]
+        return [
+            Pass(
+                phase, tensors, grads, settings, [store.vectors[name] for name in phase.state],
+                store.steps, store.residual, loss_scale=scale, overflow=overflow,
+            )
+            for phase in phases
+        ]  # fmt: skip
 
     def _terms(self) -> dict[str, Any]:
         return {

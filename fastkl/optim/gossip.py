@@ -11,7 +11,7 @@ from torch import Tensor
 from fastkl.comm import Exchange, Letter, Peer, PeerError
 from fastkl.flat import Layout, Message
 from fastkl.graph import Graph
-from fastkl.ops import Inbox
+from fastkl.ops import Inbox, Tensors
 from fastkl.optim.outbox import Outbox, finiteness
 
 WARM_UP_ROUNDS = 100
@@ -45,6 +45,8 @@ class Gossip:
         self.outbox: Outbox | None = None
         self.midway = False
         """Whether the client has published, and waits for the others to finish its step."""
+        self.whole = True
+        """False once an error has made a step end without one of its messages."""
         self._letter: Letter | None = None
         self._agreed_on: object = None
 
@@ -66,7 +68,7 @@ class Gossip:
         self.peer.user = self
         self.peer.restart()
         self.progress, self.outbox = progress, outbox
-        self._agreed_on, self.midway = None, False
+        self._agreed_on, self.midway, self.whole = None, False, True
         if progress.unread:
             self._post(Exchange(self.round - 1))
 
@@ -78,28 +80,29 @@ class Gossip:
             )
         self.peer.require_ready()
 
-    def agree(
+    def prepare(
         self,
-        layout: Layout,
+        tensors: Tensors,
         dtype: torch.dtype,
-        params: Sequence[Tensor],
+        device: torch.device,
         terms: Callable[[], Mapping[str, Any]],
     ) -> None:
         """Checks that all clients train the same thing: at the start, and when that changes."""
-        if self._agreed_on == (layout, dtype):
-            return
-        found = {
-            "graph": self.peer.graph.digest,
-            **terms(),
-            "model": [list(shape) for shape in layout.shapes],
-            "message dtype": str(dtype),
-        }
-        if self.progress.steps == 0:
-            found["initial weights"] = _digest(params)
-        self.peer.agree(self.progress.steps, found)
-        self._agreed_on = layout, dtype
+        layout = tensors.layout
+        if self._agreed_on != (layout, dtype):
+            found = {
+                "graph": self.peer.graph.digest,
+                **terms(),
+                "model": [list(shape) for shape in layout.shapes],
+                "message dtype": str(dtype),
+            }
+            if self.progress.steps == 0:
+                found["initial weights"] = _digest(tensors.params)
+            self.peer.agree(self.progress.steps, found, device)
+            self._agreed_on = layout, dtype
+        self._fit(layout, dtype, device)
 
-    def fit(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+    def _fit(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
         """Keeps the outbox in step with the parameters. Messages for other ones are void."""
         old = self.outbox
         if old is not None and (old.layout, old.dtype, old.device) == (layout, dtype, device):

@@ -14,8 +14,8 @@ class Scanner:
     """Checks the parameters in full, and describes them anew, only when a form has changed."""
 
     def __init__(self) -> None:
+        self.param_forms: list[object] = []
         self._forms: object = None
-        self._param_forms: object = None
         self._tensors: Tensors | None = None
 
     def scan(self, groups: Sequence[Mapping[str, Any]]) -> Tensors:
@@ -26,8 +26,7 @@ class Scanner:
         frozen = [g is None and not p.requires_grad for p, g in zip(params, grads, strict=True)]
         indices = [index for _, index in by_id.values()]
         try:
-            param_forms = _forms_of(params)
-            forms = list(by_id), indices, frozen, param_forms, _forms_of(grads)
+            forms = list(by_id), indices, frozen, forms_of(params), forms_of(grads)
         except RuntimeError:  # Compressed sparse and nested tensors have no strides.
             _check(params, grads)
             raise
@@ -36,21 +35,12 @@ class Scanner:
             layout = Layout(param.shape for param in params)
             if self._tensors is not None and layout.shapes == self._tensors.layout.shapes:
                 layout = self._tensors.layout
-            self._tensors = Tensors(layout, params, grads, indices, frozen)
-            self._forms, self._param_forms = forms, param_forms
-        self._tensors.grads = grads
+            self._tensors = Tensors(layout, params, indices, frozen)
+            self._forms, self.param_forms = forms, forms[3]
         return self._tensors
 
-    def require_unchanged(self, tensors: Tensors) -> None:
-        """For the second half of a simulated round, which runs in another client's step."""
-        if tensors is not self._tensors or _forms_of(tensors.params) != self._param_forms:
-            raise RuntimeError(
-                "a client's parameters were moved, converted or added to in the middle of a round: "
-                "do that once every client has stepped"
-            )
 
-
-def _forms_of(tensors: Sequence[Tensor | None]) -> list[object]:
+def forms_of(tensors: Sequence[Tensor | None]) -> list[object]:
     return [None if t is None else (t.dtype, t.shape, t.stride(), t.device) for t in tensors]
 
 

@@ -56,6 +56,15 @@ def with_own_group(rank, connect):
     return total.item()
 
 
+def batch_norm(rank, connect):
+    model = nn.BatchNorm1d(1, momentum=1.0)
+    model((1 + 2 * rank) * torch.tensor([[0.0], [2.0]]))
+    peer = connect(topology.ring(2))
+    found = [peer.average(model).running_var.item(), model.running_var.item()]
+    peer.average_buffers(model)
+    return [*found, model.running_var.item()]
+
+
 def overflow(rank, connect, name):
     model, optimizer = client(name, connect(topology.ring(3)))
     scaler = torch.amp.GradScaler("cpu", init_scale=256.0)

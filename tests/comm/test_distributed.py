@@ -71,6 +71,10 @@ def test_an_existing_process_group_is_used_and_left_working(tmp_path):
     assert results(run_ranks(scripts.with_own_group, 2, tmp_path)) == [2, 2]
 
 
+def test_batch_norm_statistics_stay_local_unless_asked(tmp_path):
+    assert results(run_ranks(scripts.batch_norm, 2, tmp_path)) == [[10, 2, 10], [10, 18, 10]]
+
+
 @pytest.mark.parametrize("name", ["expectation", "corrected"])
 def test_an_overflow_on_one_rank_skips_its_update_alone(name, tmp_path):
     weights, scales = zip(*results(run_ranks(scripts.overflow, 3, tmp_path, name)), strict=True)

@@ -71,6 +71,19 @@ def test_a_model_converted_in_the_middle_of_a_round_is_refused():
         network.step(1)
 
 
+@every_rule
+def test_what_a_loop_does_after_a_step_does_not_reach_the_rest_of_the_round(name):
+    busy, plain = Network(name, ring(3)), Network(name, ring(3))
+    for client in [0, 1, 2] * 3:
+        optimizer = busy.optimizers[client]
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.02, dtype=torch.float64)
+        busy.step(client)
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"].zero_()
+        assert optimizer.state_bytes > 0
+    assert_identical(busy.weights(), plain.run(3).weights())
+
+
 def poison(network, client):
     backward(network.models[client], 0)
     network.models[client][0].weight.data[0, 0] = torch.nan

@@ -60,7 +60,7 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
     ]
     layout, dtype = Layout(shapes), state_dtype(params)
     groups = [rng.randrange(2) for _ in params]
-    tensors = Tensors(layout, params, grads, groups, [False] + [k == "frozen" for k in kinds])
+    tensors = Tensors(layout, params, groups, [False] + [k == "frozen" for k in kinds])
     if wire is None:
         wire = torch.bfloat16 if dtype == torch.float32 and rng.random() < 0.4 else dtype
     if moments is None:
@@ -98,7 +98,7 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
                 layout.view(vector, index).mul_(1 - beta ** steps[index].item())
     rounded = any(param.itemsize == 2 for param in params)
     return Pass(
-        phase, tensors, settings, state, steps.to(device),
+        phase, tensors, grads, settings, state, steps.to(device),
         torch.zeros(layout.size, dtype=dtype, device=device) if rounded else None,
         inbox,
         message(moments) if phase.publishes else None,
@@ -115,9 +115,10 @@ def in_float64(work):
         return Message(*(None if vector is None else vector.clone() for vector in message))
 
     old = work.tensors
-    params, grads = list(map(widened, old.params)), list(map(widened, old.grads))
+    params, grads = list(map(widened, old.params)), list(map(widened, work.grads))
     return work._replace(
-        tensors=Tensors(old.layout, params, grads, old.groups, old.frozen),
+        tensors=Tensors(old.layout, params, old.groups, old.frozen),
+        grads=grads,
         state=list(map(widened, work.state)),
         steps=widened(work.steps),
         residual=None,

@@ -27,7 +27,7 @@ def assert_near(actual, expected, dtype):
 
 def check(work, run):
     twin = in_float64(work)
-    grads = [None if grad is None else grad.clone() for grad in work.tensors.grads]
+    grads = [None if grad is None else grad.clone() for grad in work.grads]
     run(work)
     reference.run(twin)
     layout, dtype = work.tensors.layout, work.steps.dtype
@@ -46,7 +46,7 @@ def check(work, run):
                 if vector is not None:
                     views = layout.view(vector, index), layout.view(expected, index)
                     assert_near(*views, vector.dtype)
-        assert grads[index] is None or torch.equal(work.tensors.grads[index], grads[index])
+        assert grads[index] is None or torch.equal(work.grads[index], grads[index])
     assert not (work.outbox and work.outbox.not_finite)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -131,6 +132,15 @@ def test_zero_grad_either_way_and_gradients_are_not_written(name):
                 pair[owner].zero_grad(set_to_none=set_to_none)
         results.append(network.weights())
     assert_identical(results, results[:1] * 4)
+
+
+@every_rule
+def test_zero_grad_frees_the_gradients(name):
+    network = Network(name, ring(2)).run(2)
+    gradient = weakref.ref(network.models[0][0].weight.grad)
+    network.optimizers[0].state_dict()
+    network.optimizers[0].zero_grad()
+    assert gradient() is None
 
 
 def test_a_missing_gradient_skips_the_update_and_the_count(target):
