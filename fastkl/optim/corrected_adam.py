@@ -37,7 +37,7 @@ class CorrectedAdam(GossipOptimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-2,
-        betas: Betas = (0.95, 0.99),
+        betas: Betas = (0.9, 0.99),
         eps: float = 1e-8,
         weight_decay: float = 0,
         *,

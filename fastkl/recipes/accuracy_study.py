@@ -35,7 +35,7 @@ SCENARIOS = {
 FIRST_LR = {
     "Centralized Adam": 0.004,
     "Centralized SGD": 0.05,
-    "CorrectedAdam": 0.015,
+    "CorrectedAdam": 0.01,
     "QGM": 0.05,
     "GradientTracking": 0.02,
     "GossipSGD": 0.02,

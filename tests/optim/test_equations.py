@@ -8,6 +8,7 @@ from fastkl import topology
 from fastkl.optim import gossip
 from fastkl.optim.kl_adam import size_weights
 from tests.helpers import OPTIMIZERS, Network, Vectors, assert_identical
+from tests.optim import matrix_form
 
 SAMPLES = [10, 40, 20, 5, 25]
 SHARE = torch.tensor(SAMPLES).double()[:, None] / 20
@@ -94,26 +95,9 @@ def test_push_sum(graph):
 def test_corrected_adam(local, monkeypatch):
     monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
     clients = trained("corrected", TREE, gossip_every=local, precision_every=3)
-    k, c, rho, kappa, mu, a = clients.optimizers[0].constants
-    beta1, beta2 = clients.optimizers[0].defaults["betas"]
-    c *= beta2 ** (3 * local / 2)
-    x, m, v, y, d, bank, start = zeros(7)
-    w = TREE.matrix()
-    for t, g in enumerate(GRADIENTS * SHARE, 1):
-        v = beta2 * v + (1 - beta2) * g**2
-        s = (v / (1 - beta2**t)).sqrt() + 1e-8
-        bank = bank + (1 - beta1) * LR * (g / s + DECAY * x)
-        x = x - beta1 * m / local
-        if t % local:
-            continue
-        if t // local <= 2 or t // local % 3 == 0:
-            heard, v = s, w @ v
-        h = x - bank - y / s - d
-        pull = w @ h - h
-        edges = w[..., None] * torch.minimum(heard[:, None], heard) * (h - h[:, None])
-        x, y, d = h + k * pull, rho * y - c * edges.sum(1), mu * d - kappa * pull
-        m, start, bank = m + a * (start - x - m), x, 0
-    assert_equal(clients.x, x)
+    weighted = (GRADIENTS * SHARE).numpy()
+    x = matrix_form.corrected_adam(TREE, lambda t, _: weighted[t], [LR] * STEPS, 6, DECAY, local, 3)
+    assert_equal(clients.x, torch.from_numpy(x))
 
 
 def test_weighting_by_clients_leaves_gradients_alone():

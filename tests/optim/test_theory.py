@@ -11,6 +11,7 @@ import fastkl
 from fastkl import topology
 from fastkl.optim import stability
 from tests.helpers import Quadratics, Vectors
+from tests.optim import matrix_form
 
 
 @pytest.mark.parametrize("geometry", ["expectation", "natural"])
@@ -158,26 +159,41 @@ def test_corrected_adams_constants_are_stable_at_every_eigenvalue(n):
             assert stability.growth(constants, modes, beta1) < 1, graph
 
 
-def distance_after_training(name, graph, lr, steps):
-    problem, clients = Quadratics(graph.size), Vectors(name, graph, 8)
-    for step in range(steps):
-        clients.step(problem.gradients(clients.x), lr * (1 + math.cos(math.pi * step / steps)) / 2)
-    return problem.distance(clients.x)
+def cosine(steps):
+    return 0.01 * (1 + np.cos(np.pi * np.arange(steps) / steps))
+
+
+def distances(graph, steps):
+    """From the pooled optimum, after CorrectedAdam and after EuclideanAdam."""
+    problem = Quadratics(graph.size)
+    rules = matrix_form.corrected_adam, matrix_form.euclidean_adam
+    curvature, centre = problem.curvature.numpy(), problem.centre.numpy()
+    ends = (rule(graph, lambda _, x: curvature * (x - centre), cosine(steps), 8) for rule in rules)
+    return [problem.distance(torch.from_numpy(x)) for x in ends]
+
+
+def test_the_optimizers_end_where_their_matrix_forms_do():
+    graph, problem, found = topology.tree(6), Quadratics(6), []
+    for name in ("corrected", "euclidean"):
+        clients = Vectors(name, graph, 8)
+        for lr in cosine(600):
+            clients.step(problem.gradients(clients.x), lr)
+        found.append(problem.distance(clients.x))
+    assert found == pytest.approx(distances(graph, 600), rel=1e-6)
 
 
 @pytest.mark.parametrize(
-    "graph", [graph for n in (2, 3, 8) for graph in fixed_graphs(n)] + [topology.ring(16)], ids=str
+    "n",
+    [
+        n if n in (2, 3, 8, 17, 64) else pytest.param(n, marks=pytest.mark.slow)
+        for n in range(2, 65)
+    ],
 )
-def test_corrected_adam_ends_five_times_nearer_the_pooled_optimum(graph):
-    corrected = distance_after_training("corrected", graph, 0.02, 1000)
-    assert 5 * corrected < distance_after_training("euclidean", graph, 0.02, 1000)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("graph", [g for n in (17, 32, 64) for g in fixed_graphs(n)], ids=str)
-def test_and_does_so_on_large_graphs(graph):
-    corrected = distance_after_training("corrected", graph, 0.02, 2000)
-    assert 5 * corrected < distance_after_training("euclidean", graph, 0.02, 2000)
+def test_corrected_adam_ends_five_times_nearer_the_pooled_optimum(n):
+    for graph in fixed_graphs(n):
+        # Momentum builds up more slowly on a larger graph.
+        corrected, euclidean = distances(graph, max(1000, 64 * n))
+        assert 5 * corrected < euclidean, graph
 
 
 def test_the_posterior_variance_and_samples():
