@@ -1,13 +1,13 @@
-import importlib.util
 import sys
 
 
 def main() -> None:
-    if importlib.util.find_spec("typer") is None:
-        sys.exit("The fastkl command needs the recipes extra. In a clone: pip install '.[recipes]'")
-    from fastkl.cli import app
+    try:
+        from fastkl.cli import app
 
-    app(prog_name="fastkl")
+        app(prog_name="fastkl")
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. The command needs an extra: in a clone, pip install '.[recipes]'")
 
 
 if __name__ == "__main__":

@@ -73,6 +73,8 @@ class Checkpoints:
             torch.save(content, stream)
             stream.flush()
             os.fsync(stream.fileno())
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise TypeError(f"a state_dict holds {unsafe}, which resume() would refuse to unpickle")
         partial.replace(file)
         self._prune()
         return file

@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -90,6 +91,16 @@ def test_another_run_is_not_overwritten(tmp_path):
     fill(tmp_path, 2)
     with pytest.raises(FileExistsError, match=r"call resume\(\) first"):
         opened(tmp_path)[1][0].save()
+
+
+def test_what_could_not_be_resumed_is_refused_when_saving(tmp_path):
+    network = Network("qgm", ring(1))
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(network.optimizers[0], factor=np.sqrt(0.5))
+    checkpoints = fastkl.Checkpoints(
+        tmp_path, *network.models, *network.optimizers, plateau=plateau
+    )
+    with pytest.raises(TypeError, match="numpy"):
+        checkpoints.resume()
 
 
 def test_a_lone_optimizer_is_refused(tmp_path):

@@ -1,43 +1,33 @@
 """Operations on the whole network, made of messages between neighbours."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastkl.comm.link import decode, encode
+from fastkl.comm.neighbourhood import Neighbourhood
 
 
-class Mail(Protocol):
-    """Ordered parcels of bytes, to and from the neighbours that are still there."""
-
-    rank: int
-
-    def live_neighbours(self) -> list[int]: ...
-    def send_parcel(self, neighbour: int, parcel: Tensor) -> None: ...
-    def receive_parcel(self, neighbour: int) -> Tensor | None:
-        """None if the neighbour has just been dropped."""
-
-
-def gather(mail: Mail, topic: str, value: Any) -> dict[int, Any]:
+def gather(around: Neighbourhood, topic: str, value: Any) -> dict[int, Any]:
     """Every reachable client's JSON value, by flooding.
 
     Pass k brings the values from k hops away, so a pass that brings none is the last.
     """
-    known = {mail.rank: decode(encode(value))}
-    news, listening = dict(known), mail.live_neighbours()
+    known = {around.rank: decode(encode(value))}
+    news, listening = dict(known), list(around.links)
     while listening:
         parcel, finished = encode([topic, list(news.items())]), not news
         for neighbour in listening:
-            mail.send_parcel(neighbour, parcel)
+            around.send_parcel(neighbour, parcel)
         news = {}
         for neighbour in list(listening):
-            received = mail.receive_parcel(neighbour)
+            received = around.receive_parcel(neighbour)
             their_topic, entries = (topic, []) if received is None else decode(received)
             if their_topic != topic:
                 raise ValueError(
-                    f"client {mail.rank} is in {topic} while client {neighbour} is in "
+                    f"client {around.rank} is in {topic} while client {neighbour} is in "
                     f"{their_topic}: every client must make the same calls in the same order"
                 )
             news |= {rank: entry for rank, entry in entries if rank not in known}
@@ -65,32 +55,34 @@ def spanning_tree(rank: int, neighbours: Mapping[int, Sequence[int]]) -> Tree:
     return Tree(parents.get(rank), [child for child in order if parents[child] == rank])
 
 
-def reduce(mail: Mail, tree: Tree, vector: Tensor) -> Tensor | None:
+def reduce(around: Neighbourhood, tree: Tree, vector: Tensor) -> Tensor | None:
     """Adds the vectors on the way up the tree, and hands all the root's sum.
 
     Returns None if a client was lost on the way, which an empty parcel passes on.
     """
     total: Tensor | None = vector
     for child in tree.children:
-        part = _receive(mail, child, vector)
+        part = _receive(around, child, vector)
         total = None if total is None or part is None else total.add_(part)
     if tree.parent is not None:
-        _send(mail, tree.parent, total)
-    return broadcast(mail, tree, total, vector)
+        _send(around, tree.parent, total)
+    return broadcast(around, tree, total, vector)
 
 
-def broadcast(mail: Mail, tree: Tree, vector: Tensor | None, like: Tensor) -> Tensor | None:
+def broadcast(
+    around: Neighbourhood, tree: Tree, vector: Tensor | None, like: Tensor
+) -> Tensor | None:
     if tree.parent is not None:
-        vector = _receive(mail, tree.parent, like)
+        vector = _receive(around, tree.parent, like)
     for child in tree.children:
-        _send(mail, child, vector)
+        _send(around, child, vector)
     return vector
 
 
-def _send(mail: Mail, neighbour: int, vector: Tensor | None) -> None:
-    mail.send_parcel(neighbour, (torch.empty(0) if vector is None else vector).view(torch.uint8))
+def _send(around: Neighbourhood, neighbour: int, vector: Tensor | None) -> None:
+    around.send_parcel(neighbour, (torch.empty(0) if vector is None else vector).view(torch.uint8))
 
 
-def _receive(mail: Mail, neighbour: int, like: Tensor) -> Tensor | None:
-    parcel = mail.receive_parcel(neighbour)
+def _receive(around: Neighbourhood, neighbour: int, like: Tensor) -> Tensor | None:
+    parcel = around.receive_parcel(neighbour)
     return None if parcel is None or len(parcel) != like.nbytes else parcel.view(like.dtype)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fastkl import checks
 from fastkl.comm import collectives
 from fastkl.comm.link import Kind, Link, encode
+from fastkl.comm.neighbourhood import Neighbourhood
 from fastkl.comm.peer import (
     Counts,
     Exchange,
@@ -28,9 +29,6 @@ from fastkl.comm.rendezvous import Rendezvous
 from fastkl.comm.wire import Wire
 from fastkl.consensus import Model, named_tensors
 from fastkl.graph import Graph
-
-_MOST_TIMEOUTS = 3
-"""A neighbour that says it is waiting for another is given this many timeouts in all."""
 
 
 def connect(
@@ -84,7 +82,6 @@ class DistributedPeer(Peer):
         initial_weights: str,
     ) -> None:
         super().__init__(graph, meeting.rank, counts, on_failure)
-        self.timeout = timeout
         self._copies_weights = initial_weights == "rank0"
         self._started_group = meeting.started_group
         self._epoch = 0
@@ -101,6 +98,7 @@ class DistributedPeer(Peer):
             store = dist.PrefixStore(str(sorted((self.rank, neighbour))), meeting.store)
             wire = Wire(store, self.rank < neighbour, timeout)
             self._links[neighbour] = Link(neighbour, wire)
+        self._around = Neighbourhood(self.rank, self._links, timeout, self._lose)
         self._store = meeting.store  # Rank 0's may be the server, which others still need.
         atexit.register(self.close)
 
@@ -116,12 +114,7 @@ class DistributedPeer(Peer):
             return
         self._closed = True
         atexit.unregister(self.close)
-        for link in self._links.values():
-            link.say_goodbye()
-        deadline = time.monotonic() + self.timeout
-        for link in self._links.values():
-            link.close(deadline)
-        self._links.clear()
+        self._around.close()
         if self._started_group and dist.is_initialized():
             dist.destroy_process_group()
 
@@ -145,7 +138,7 @@ class DistributedPeer(Peer):
             tree = self._tree_for(topic, tensors)
             # The last element counts the clients.
             vector = _flattened([*tensors, torch.ones(1)])
-            total = collectives.reduce(self, tree, vector)
+            total = collectives.reduce(self._around, tree, vector)
         if total is None:
             raise PeerError(f"a client was lost in the middle of {topic}")
         _unflatten(total[:-1] / total[-1], tensors)
@@ -159,20 +152,19 @@ class DistributedPeer(Peer):
                     self._tree_for("the optimizer's constructor", params),
                     _flattened(params),
                 )
-                first = collectives.broadcast(self, tree, own, own)
+                first = collectives.broadcast(self._around, tree, own, own)
                 if first is None:
                     raise PeerError("a client was lost while the initial weights were copied")
             _unflatten(first, params)
 
     def restart(self) -> None:
         self._restarted, self._deferred = True, None
-        for link in self._links.values():
-            link.release()
+        self._around.release_letters()
 
     def agree(self, step: int, terms: Terms, device: torch.device) -> None:
         with self._failing_together():
             own = {"step": step, "loading of a checkpoint": self._restarted, **terms}
-            self._require_same(collectives.gather(self, "its first step", own))
+            self._require_same(collectives.gather(self._around, "its first step", own))
             if self._may_use_nccl:
                 self._start_nccl(device)
         self._epoch += self._restarted
@@ -184,13 +176,13 @@ class DistributedPeer(Peer):
     def _start_nccl(self, device: torch.device) -> None:
         """NCCL needs a GPU for every rank. Otherwise messages go through the host."""
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-        gpus = list(collectives.gather(self, "its first step", gpu).values())
+        gpus = list(collectives.gather(self._around, "its first step", gpu).values())
         if None not in gpus and len(set(gpus)) == len(gpus):
             self._may_use_nccl = False
             for link in self._links.values():
                 link.wire.use_nccl(device)
             # No letter may start while a communicator is still being built.
-            collectives.gather(self, "its first step", None)
+            collectives.gather(self._around, "its first step", None)
 
     def require_ready(self) -> None:
         if self._failure is not None:
@@ -205,10 +197,10 @@ class DistributedPeer(Peer):
             return
         targets = self.graph.targets(self.rank, exchange.round)
         self._targets = [j for j in targets if j in self._links]
-        for neighbour, link in self._links.items():
-            link.release()
-            if neighbour in targets and self._failure is None:
-                link.send_letter(self._epoch, exchange, letter)
+        self._around.release_letters()
+        if self._failure is None:
+            for neighbour in self._targets:
+                self._links[neighbour].send_letter(self._epoch, exchange, letter)
 
     def when_posted(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         proceed()
@@ -226,11 +218,11 @@ class DistributedPeer(Peer):
 
     def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
         with self._failing_together():
-            return collectives.gather(self, "resume()", list(held_by(self.rank)))
+            return collectives.gather(self._around, "resume()", list(held_by(self.rank)))
 
     def _mean_length(self, length: int) -> Callable[[], float]:
         with self._failing_together():
-            lengths = collectives.gather(self, "batches()", length)
+            lengths = collectives.gather(self._around, "batches()", length)
         return lambda: sum(lengths.values()) / len(lengths)
 
     def _receive(
@@ -240,9 +232,11 @@ class DistributedPeer(Peer):
         for neighbour, link in self._links.items():
             try:
                 if neighbour in senders:
-                    letters[neighbour] = self._letter_from(link, exchange, start)
+                    letters[neighbour] = self._around.letter_from(
+                        link, self._epoch, exchange, start
+                    )
                 # The buffer of the exchange before this one is about to be written again.
-                self._flush(link, int(neighbour in self._targets), start)
+                self._around.flush(link, int(neighbour in self._targets), start)
             except PeerError as error:
                 letters.pop(neighbour, None)
                 failures[neighbour] = error
@@ -251,54 +245,6 @@ class DistributedPeer(Peer):
                 self._spread_loss(link.losses.popleft())
         return letters, failures
 
-    def _letter_from(self, link: Link, exchange: Exchange, start: float) -> Letter:
-        link.release()
-        while True:
-            self._wait(link, lambda: bool(link.letters or link.parcels), start)
-            if link.letters:
-                arrival, letter = link.open_letter()
-                if arrival.epoch < self._epoch:
-                    link.release()
-                    continue
-                if arrival.exchange == exchange:
-                    return letter
-            raise PeerError(
-                f"client {link.rank} is out of step: it has gone on to something else while client "
-                f"{self.rank} still trains. All must take the same number of steps, as "
-                "peer.batches(loader) ensures, and call average() together",
-                link.rank,
-            )
-
-    def _flush(self, link: Link, in_flight: int, start: float) -> None:
-        self._wait(link, lambda: link.letters_unsent <= in_flight or link.said_goodbye, start)
-
-    def _wait(self, link: Link, ready: Callable[[], bool], start: float) -> None:
-        """Meanwhile the other neighbours hear that this client is alive, so they don't blame it."""
-        next_word = start + self.timeout / 4
-        while True:
-            with link.changed:
-                deadline = max(start, link.last_heard) + self.timeout
-                deadline = min(deadline, start + _MOST_TIMEOUTS * self.timeout)
-                seconds = min(deadline, next_word) - time.monotonic()
-                link.changed.wait_for(lambda: ready() or link.ended is not None, seconds)
-                if ready():
-                    return
-                if link.ended is not None:
-                    raise link.ended
-            if time.monotonic() >= deadline and link.last_heard + self.timeout <= deadline:
-                self._give_up(link, f"has been silent for {self.timeout:g} s")
-            if time.monotonic() >= start + _MOST_TIMEOUTS * self.timeout:
-                self._give_up(link, f"has been held up for {_MOST_TIMEOUTS * self.timeout:g} s")
-            if time.monotonic() >= next_word:
-                next_word = time.monotonic() + self.timeout / 4
-                for other in self._links.values():
-                    if other is not link:
-                        other.send(Kind.WAITING)
-
-    def _give_up(self, link: Link, how: str) -> None:
-        link.close(0)
-        raise PeerError(f"client {link.rank} {how}: it is stalled, or timeout is short", link.rank)
-
     def _announce_loss(self, neighbour: int) -> None:
         self._links.pop(neighbour).close(0)
         self._spread_loss((min(self.rank, neighbour), max(self.rank, neighbour)))
@@ -306,8 +252,7 @@ class DistributedPeer(Peer):
     def _spread_loss(self, edge: tuple[int, int]) -> None:
         if edge not in self.lost_edges:
             self.lost_edges.add(edge)
-            for link in self._links.values():
-                link.send(Kind.LOSS, encode(edge))
+            self._around.tell_all(Kind.LOSS, encode(edge))
             self._warn_if_split()
 
     @contextlib.contextmanager
@@ -324,37 +269,20 @@ class DistributedPeer(Peer):
         self._failure = error
         if not isinstance(error, PeerError):
             error = PeerError(f"client {self.rank} stopped: {error!r}", self.rank)
-        for link in self._links.values():
-            link.say_goodbye(error)
+        self._around.say_goodbye(error)
 
-    # What the collectives call.
-
-    def live_neighbours(self) -> list[int]:
-        return list(self._links)
-
-    def send_parcel(self, neighbour: int, parcel: Tensor) -> None:
-        if neighbour in self._links:
-            self._links[neighbour].release()
-            self._links[neighbour].send(Kind.PARCEL, parcel)
-
-    def receive_parcel(self, neighbour: int) -> Tensor | None:
-        link = self._links.get(neighbour)
-        if link is None:
-            return None
-        try:
-            self._wait(link, lambda: bool(link.parcels), time.monotonic())
-        except PeerError as error:
-            if self.on_failure == "raise":
-                raise
-            self._drop(neighbour, error)
-            return None
-        return link.parcels.popleft()
+    def _lose(self, neighbour: int, error: PeerError) -> None:
+        if self.on_failure == "raise":
+            raise error
+        self._drop(neighbour, error)
 
     def _tree_for(self, topic: str, tensors: Sequence[Tensor]) -> collectives.Tree:
-        models = collectives.gather(self, topic, {"model": [list(t.shape) for t in tensors]})
+        models = collectives.gather(
+            self._around, topic, {"model": [list(t.shape) for t in tensors]}
+        )
         self._require_same(models)
         # A gather of its own, since the first may have found that a neighbour is gone.
-        neighbours = collectives.gather(self, topic, self.live_neighbours())
+        neighbours = collectives.gather(self._around, topic, list(self._links))
         return collectives.spanning_tree(self.rank, neighbours)
 
     def _require_same(self, terms: Mapping[int, Any]) -> None:

@@ -64,7 +64,7 @@ class _Network:
         for _, proceed in sorted(self.waiting.pop(exchange).items()):
             try:
                 proceed()
-            except PeerError as error:
+            except Exception as error:
                 errors.append(error)
         if errors:
             raise errors[0]

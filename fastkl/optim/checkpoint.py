@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,16 @@ class Unpacked(NamedTuple):
 
 
 def copied(entries: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in entries.items()}
+    return {name: _copy(value) for name, value in entries.items()}
+
+
+def _copy(value: Any) -> Any:
+    """A NumPy number, as a hand-written schedule makes, would not load with weights_only."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def pack(

@@ -65,17 +65,19 @@ class KLAdam(GossipOptimizer):
 
         `samples` is the size of the training set. With a peer it is already known.
         """
-        if samples is None and self._samples is None:
-            raise ValueError("without a peer, give the size of the training set as samples=")
-        count = self._samples if samples is None else checks.integer("samples", samples)
         self._refresh()
         for group in self.param_groups:
             if any(param is member for member in group["params"]):
-                state = self.state[param]
-                bias = 1 - float(group["betas"][1]) ** state["step"].double()
-                second_moment = state["exp_avg_sq"] / torch.where(bias > 0, bias, 1.0)
-                return 1 / (self.prior_precision + count * second_moment)
+                return self._variance(param, group, samples)
         raise ValueError("this tensor is not one of the optimizer's parameters")
+
+    def _variance(self, param: Tensor, group: Mapping[str, Any], samples: int | None) -> Tensor:
+        count = self._samples if samples is None else checks.integer("samples", samples)
+        if count is None:
+            raise ValueError("without a peer, give the size of the training set as samples=")
+        state = self.state[param]
+        bias = 1 - float(group["betas"][1]) ** float(state["step"])
+        return 1 / (self.prior_precision + count / (bias or 1) * state["exp_avg_sq"])
 
     @contextlib.contextmanager
     def sample(
@@ -90,19 +92,23 @@ class KLAdam(GossipOptimizer):
         `temperature` multiplies the variance. Frozen and never updated weights stay as they are.
         """
         checks.positive("temperature", temperature)
-        params = [p for p in self._refresh().params if p.requires_grad and self.state[p]["step"]]
-        means = [param.detach().clone() for param in params]
+        tensors = self._refresh()
+        drawn = [
+            (param, self.param_groups[group], param.detach().clone())
+            for param, group in zip(tensors.params, tensors.groups, strict=True)
+            if param.requires_grad and self.state[param]["step"]
+        ]
         was_sampling, self._sampling = self._sampling, True
         try:
             with torch.no_grad():
-                for param in params:
-                    deviation = (temperature * self.variance(param, samples=samples)).sqrt()
+                for param, group, _ in drawn:
+                    deviation = (temperature * self._variance(param, group, samples)).sqrt()
                     param.copy_(torch.normal(param.to(deviation), deviation, generator=generator))
             yield
         finally:
             self._sampling = was_sampling
             with torch.no_grad():
-                for param, mean in zip(params, means, strict=True):
+                for param, _, mean in drawn:
                     param.copy_(mean)
 
     def _adopt(self, peer: Peer) -> Graph:

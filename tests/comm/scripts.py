@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -82,7 +83,7 @@ def fault(rank, connect, name, graph, kind, victim, on_failure):
     model, optimizer = client(name, peer)
     advance(model, optimizer, 3)
     # Short only from here, since starting up may be slow on a busy machine.
-    peer.timeout = 4 if kind == "stop" else 60
+    peer._around.timeout = 4 if kind == "stop" else 60
     peer.batches([0])  # A barrier, so that all have this timeout before the fault.
     if rank == victim and kind == "nan":
         model[0].weight.data[0, 0] = torch.nan
@@ -149,6 +150,12 @@ def growing(rank, connect, name):
     return flat(model), extra.detach()
 
 
+def die_once_there_is(file):
+    while not file.exists():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def checkpointed(rank, connect, name, folder, until, crash_at=None):
     model, optimizer = client(name, connect(topology.ring(3)))
     checkpoints = fastkl.Checkpoints(folder, model, optimizer)
@@ -156,7 +163,7 @@ def checkpointed(rank, connect, name, folder, until, crash_at=None):
     while optimizer.steps < until:
         advance(model, optimizer, 1)
         if optimizer.steps == crash_at and rank == 1:
-            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            os.fsync = lambda _: die_once_there_is(Path(folder, "client-0", f"step-{crash_at}.pt"))
         if optimizer.steps % 3 == 0:
             checkpoints.save()
     return start, flat(model)

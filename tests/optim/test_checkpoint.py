@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -70,6 +71,12 @@ def test_a_checkpoint_shares_no_memory_and_holds_no_other_client():
     assert_identical(state, kept)
     stored = sum(t.untyped_storage().nbytes() for s in state["state"].values() for t in s.values())
     assert stored == 4 * (4 * len(flat(network.models[0])) + 4)
+
+
+def test_numpy_hyperparameters_load_with_weights_only():
+    optimizer = fastkl.KLAdam(small_model().parameters(), np.float64(0.5), (np.float32(0.5), 0.9))
+    group = saved(optimizer.state_dict())["param_groups"][0]
+    assert (group["lr"], group["betas"]) == (0.5, (0.5, 0.9))
 
 
 def test_an_adamw_checkpoint_loads():
