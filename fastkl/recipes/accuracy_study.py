@@ -40,8 +40,8 @@ FIRST_LR = {
     "GradientTracking": 0.02,
     "GossipSGD": 0.02,
     "SGP": 0.02,
-    "KLAdam": 0.004,
-    "KLAdam natural": 0.004,
+    "KLAdam": 0.01,
+    "KLAdam natural": 0.01,
     "EuclideanAdam": 0.002,
 }
 
