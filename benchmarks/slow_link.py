@@ -92,7 +92,7 @@ def main():
             name,
             f"{1000 * bare:.0f}",
             f"{1000 * full:.0f}",
-            f"{hidden:.0%}",
+            f"{hidden:z.0%}",
             f"{sent:.2f}",
             "",
         ]

@@ -11,7 +11,7 @@ import fastkl
 from benchmarks.in_place import InPlaceKLAdam
 from fastkl.optim import gossip
 
-CLIENTS, SAMPLES, ROUNDS = 3, 1000, 24
+CLIENTS, SAMPLES, ROUNDS = 3, 1000, 16
 RULES = {
     "KLAdam": (fastkl.KLAdam, {}),
     "KLAdam natural": (fastkl.KLAdam, {"geometry": "natural"}),
