@@ -118,8 +118,11 @@ def run_cell(cell: Cell, splits: images.Splits) -> dict[str, Any]:
         return run, sum(1 for _ in run.train(cell.steps))
 
     def validate(lr: float) -> float:
+        """A run that ends near chance has diverged, even if its weights are finite."""
         run, steps = trained(lr, SEEDS[0])
-        return accuracy(fastkl.average(run.models), splits.validation) if steps == cell.steps else 0
+        score = accuracy(fastkl.average(run.models), splits.validation)
+        chance = 100 / (int(splits.train.labels.max()) + 1)
+        return score if steps == cell.steps and score > 1.5 * chance else 0
 
     scores = search.search(validate, FIRST_LR[cell.method])
     lr = search.best(scores)
