@@ -12,7 +12,7 @@ TEMPERATURES = 0.01, 0.1, 1.0
 DRAWS = 16
 BINS = 15
 # What the accuracy study chose for KLAdam on the 8-ring.
-LEARNING_RATES = {"cifar100": 0.008, "fashion-mnist": 0.008}
+LEARNING_RATES = {"cifar100": 0.014, "fashion-mnist": 0.01}
 
 
 def markdown(dataset: str, splits: Splits, steps: int) -> str:
