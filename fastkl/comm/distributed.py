@@ -242,18 +242,16 @@ class DistributedPeer(Peer):
                 failures[neighbour] = error
         for link in list(self._links.values()):
             while link.losses:
-                self._spread_loss(link.losses.popleft())
+                self._learn_of_loss(link.losses.popleft())
         return letters, failures
 
-    def _announce_loss(self, neighbour: int) -> None:
+    def _disconnect(self, neighbour: int) -> None:
         self._links.pop(neighbour).close(0)
-        self._spread_loss((min(self.rank, neighbour), max(self.rank, neighbour)))
 
-    def _spread_loss(self, edge: tuple[int, int]) -> None:
+    def _learn_of_loss(self, edge: tuple[int, int]) -> None:
         if edge not in self.lost_edges:
-            self.lost_edges.add(edge)
             self._around.tell_all(Kind.LOSS, encode(edge))
-            self._warn_if_split()
+            super()._learn_of_loss(edge)
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """One edge's conversation. A thread sends and another receives, so training need not wait."""
 
+import contextlib
 import enum
 import json
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ class Kind(enum.IntEnum):
     GOODBYE = 4
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     kind: int
     length: int = 0
     dtype: int = 0
@@ -41,11 +42,13 @@ class _Header(NamedTuple):
     moment_follows: int = 0
     mass: float = 0.0
 
+    @property
+    def exchange(self) -> Exchange:
+        return Exchange(self.round, self.part)
 
-class Arrival(NamedTuple):
-    epoch: int
-    exchange: Exchange
-    header: _Header
+
+class _Arrival(NamedTuple):
+    header: Header
     message: Message
     finite: bool
 
@@ -55,7 +58,7 @@ class Link:
         self.rank = rank
         self.changed = threading.Condition()
         """Guards the public attributes, and is notified when one changes."""
-        self.letters: deque[Arrival] = deque()
+        self.letters: deque[_Arrival] = deque()
         self.parcels: deque[Tensor] = deque()
         self.losses: deque[tuple[int, int]] = deque()
         self.last_heard = time.monotonic()
@@ -73,8 +76,8 @@ class Link:
         self._moment: Tensor | None = None
         self._spare: list[tuple[Tensor, torch.cuda.Event | None]] = []
         self._threads = [
-            threading.Thread(target=self._guarded, args=[loop], daemon=True, name=f"fastkl-{rank}")
-            for loop in (self._send_all, self._receive_all)
+            threading.Thread(target=loop, daemon=True, name=f"fastkl-{rank}")
+            for loop in (self._send_all, self._listen)
         ]
         for thread in self._threads:
             thread.start()
@@ -85,7 +88,7 @@ class Link:
         if follows:
             self._moment_sent_in = epoch
         by_nccl = main.device == self.wire.nccl_device
-        header = _Header(
+        header = Header(
             Kind.LETTER, len(main), _DTYPES.index(main.dtype), by_nccl, epoch, *exchange,
             moment is not None, follows, letter.mass,
         )  # fmt: skip
@@ -96,24 +99,23 @@ class Link:
     def send(self, kind: Kind, payload: Tensor | None = None) -> None:
         """`payload` is bytes on the host."""
         tensors = [payload] if payload is not None and len(payload) else []
-        self._enqueue(_Header(kind, sum(map(len, tensors))), tensors)
+        self._enqueue(Header(kind, sum(map(len, tensors))), tensors)
 
-    def _enqueue(self, header: _Header, tensors: list[Tensor]) -> None:
+    def _enqueue(self, header: Header, tensors: list[Tensor]) -> None:
         if self.ended is None or header.kind == Kind.GOODBYE:
             encoded = torch.tensor([float(field) for field in header], dtype=torch.float64)
             ready = mark(tensors[0]) if tensors else None
             self._jobs.put((Kind(header.kind), [encoded, *tensors], ready))
 
-    def open_letter(self) -> tuple[Arrival, Letter]:
-        """Takes the oldest letter. Its buffers are the caller's until `release`."""
-        self.release()
+    def open_letter(self) -> tuple[Header, Letter]:
+        """Takes the oldest letter. Its buffers are the caller's, who must `release` them."""
         arrival = self.letters.popleft()
         self._in_use, moment = arrival.message
         if moment is not None:
             self._recycle(self._moment)
             self._moment = moment
         message = Message(self._in_use, self._moment if arrival.header.has_moment else None)
-        return arrival, Letter(message, True, arrival.header.mass, lambda: arrival.finite)
+        return arrival.header, Letter(message, True, arrival.header.mass, lambda: arrival.finite)
 
     def release(self) -> None:
         with self.changed:
@@ -144,15 +146,13 @@ class Link:
         for thread in self._threads:
             thread.join(1.0)
 
-    def _guarded(self, loop: Callable[[], None]) -> None:
+    def _listen(self) -> None:
         try:
-            loop()
+            self._receive_all()
         except RuntimeError as error:
             failure = PeerError(f"client {self.rank} is dead, or its link is down", self.rank)
             failure.__cause__ = error
-            # The receiver finds the same break, after whatever has arrived before it.
-            if loop == self._receive_all:
-                self._end(failure)
+            self._end(failure)
 
     def _end(self, reason: PeerError, goodbye: bool = False) -> None:
         self.send(Kind.GOODBYE, encode(None))
@@ -162,19 +162,21 @@ class Link:
 
     def _send_all(self) -> None:
         kind = None
-        while kind != Kind.GOODBYE:
-            kind, tensors, ready = self._jobs.get()
-            self.wire.send(tensors, ready)
-            with self.changed:
-                self.letters_unsent -= kind == Kind.LETTER
-                self.changed.notify_all()
+        # The receiver reports a broken link, after whatever has arrived before the break.
+        with contextlib.suppress(RuntimeError):
+            while kind != Kind.GOODBYE:
+                kind, tensors, ready = self._jobs.get()
+                self.wire.send(tensors, ready)
+                with self.changed:
+                    self.letters_unsent -= kind == Kind.LETTER
+                    self.changed.notify_all()
 
     def _receive_all(self) -> None:
-        encoded = torch.empty(len(_Header._fields), dtype=torch.float64)
+        encoded = torch.empty(len(Header._fields), dtype=torch.float64)
         while True:
             self.wire.receive_header(encoded)
             *integers, mass = encoded.tolist()
-            header = _Header._make([*map(int, integers), mass])
+            header = Header._make([*map(int, integers), mass])
             if header.kind == Kind.LETTER:
                 self._receive_letter(header)
                 continue
@@ -200,7 +202,7 @@ class Link:
         )
         self._end(PeerError(reason, self.rank), goodbye=True)
 
-    def _receive_letter(self, header: _Header) -> None:
+    def _receive_letter(self, header: Header) -> None:
         with self.changed:
             self.changed.wait_for(lambda: self._letters_held < _LETTERS_HELD or self._closing)
             self._letters_held += 1
@@ -211,14 +213,13 @@ class Link:
                 ready.synchronize()
         message = Message(*(buffer for buffer, _ in buffers))
         self.wire.receive([buffer for buffer, _ in buffers])
-        exchange = Exchange(header.round, header.part)
-        arrival = Arrival(header.epoch, exchange, header, message, not message.not_finite.item())
+        arrival = _Arrival(header, message, not message.not_finite.item())
         with self.changed:
             self.letters.append(arrival)
             self.last_heard = time.monotonic()
             self.changed.notify_all()
 
-    def _buffer(self, length: int, header: _Header) -> tuple[Tensor, torch.cuda.Event | None]:
+    def _buffer(self, length: int, header: Header) -> tuple[Tensor, torch.cuda.Event | None]:
         dtype = _DTYPES[header.dtype]
         device = (header.by_nccl and self.wire.nccl_device) or torch.device("cpu")
         for index, (buffer, _) in enumerate(self._spare):

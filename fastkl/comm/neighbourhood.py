@@ -46,10 +46,10 @@ class Neighbourhood:
             link.release()
             self._wait(link, lambda: bool(link.letters or link.parcels), start)
             if link.letters:
-                arrival, letter = link.open_letter()
-                if arrival.epoch < epoch:
+                header, letter = link.open_letter()
+                if header.epoch < epoch:
                     continue
-                if arrival.exchange == exchange:
+                if header.exchange == exchange:
                     return letter
             raise PeerError(
                 f"client {link.rank} is out of step: it has gone on to something else while client "

@@ -108,10 +108,12 @@ class Peer(ABC):
     def _drop(self, neighbour: int, reason: PeerError) -> None:
         self.lost.add(neighbour)
         warnings.warn(f"client {self.rank} goes on without {neighbour}: {reason}", stacklevel=2)
-        self._announce_loss(neighbour)
+        self._disconnect(neighbour)
+        self._learn_of_loss((min(self.rank, neighbour), max(self.rank, neighbour)))
 
-    def _warn_if_split(self) -> None:
+    def _learn_of_loss(self, edge: tuple[int, int]) -> None:
         """Warns when more than one part of the graph may still be training."""
+        self.lost_edges.add(edge)
         parts = self.graph.parts(without=self.lost_edges)
         own = next(part for part in parts if self.rank in part)
         if len(own) == 1 or sum(len(part) > 1 for part in parts) > 1:
@@ -162,7 +164,7 @@ class Peer(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _announce_loss(self, neighbour: int) -> None: ...
+    def _disconnect(self, neighbour: int) -> None: ...
 
     @abstractmethod
     def _mean_length(self, length: int) -> Callable[[], float]: ...

@@ -161,9 +161,8 @@ class SimulatedPeer(Peer):
             client,
         )
 
-    def _announce_loss(self, neighbour: int) -> None:
-        self.lost_edges.add((min(self.rank, neighbour), max(self.rank, neighbour)))
-        self._warn_if_split()
+    def _disconnect(self, neighbour: int) -> None:
+        """A lost neighbour's letters are simply not read."""
 
     def _mean_length(self, length: int) -> Callable[[], float]:
         network = self._network

@@ -20,7 +20,6 @@ def run(work: Pass) -> None:
         tensors.plan = Table(work)
     table = tensors.plan
     table.refresh(work)
-    message = outbox or (inbox.own if inbox else None)
     heard = zip(inbox.neighbours, inbox.weights, strict=True) if inbox else ()
     step(
         work.phase.name,
@@ -28,7 +27,7 @@ def run(work: Pass) -> None:
         table.walks,
         np.array(work.settings, dtype=np.float64),
         DTYPES.index(work.steps.dtype),
-        message is not None and message.main.dtype == torch.bfloat16,
+        any(message.main.dtype == torch.bfloat16 for message in work.messages()),
         [vector.data_ptr() for vector in work.state],
         work.steps.data_ptr(),
         address(work.residual),
