@@ -3,12 +3,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <cstring>
 #include <stdexcept>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "aggregate.h"
 #include "step.h"
 
 namespace py = pybind11;
@@ -19,17 +21,21 @@ namespace {
 struct InstructionSet {
   const char* name;
   bool (*run)(const Pass&);
+  void (*sum_squares)(const Vectors&, double*, int);
+  void (*weighted_sum)(const Sum&, int);
 };
+
+#define FASTKL_KERNELS(isa) {#isa, isa::run, isa::sum_squares, isa::weighted_sum}
 
 // The widest comes last.
 std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> sets{{"baseline", baseline::run}};
+  std::vector<InstructionSet> sets{FASTKL_KERNELS(baseline)};
 #if defined(__x86_64__)
   __builtin_cpu_init();
   // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"avx2", avx2::run});
-    if (__builtin_cpu_supports("avx512f")) sets.push_back({"avx512", avx512::run});
+    sets.push_back(FASTKL_KERNELS(avx2));
+    if (__builtin_cpu_supports("avx512f")) sets.push_back(FASTKL_KERNELS(avx512));
   }
 #endif
   return sets;
@@ -102,10 +108,55 @@ void step(const std::string& phase, const Array<int64_t>& rows, const Array<int6
   if (!chosen.run(pass)) throw std::invalid_argument("there is no kernel for " + phase);
 }
 
+// The address of a table of row addresses, the rows' count and length, and whether they are float64.
+using Rows = std::tuple<uintptr_t, int64_t, int64_t, bool>;
+// A CUDA device and stream, or -1 and a number of CPU threads.
+using Place = std::pair<int, uintptr_t>;
+
+Vectors vectors_at(const Rows& rows) {
+  const auto& [table, count, length, float64] = rows;
+  return {reinterpret_cast<const char* const*>(table), count, length, float64};
+}
+
+void raise_if(const char* cuda_error) {
+  if (cuda_error) throw std::runtime_error(std::string("CUDA: ") + cuda_error);
+}
+
+void sum_squares(const Rows& rows, uintptr_t address, Place place) {
+  double* parts = reinterpret_cast<double*>(address);
+  if (place.first < 0) return chosen.sum_squares(vectors_at(rows), parts, place.second);
+  raise_if(cuda::sum_squares(vectors_at(rows), parts, place.first, pointer(place.second)));
+}
+
+void weighted_sum(const Rows& rows, uintptr_t scales, uintptr_t total, bool accumulate,
+                  const std::array<uint32_t, 8>& key, uint64_t first_stream, uintptr_t deviations,
+                  int64_t streams, bool hardened, Place place) {
+  Sum sum{vectors_at(rows), reinterpret_cast<const double*>(scales), pointer(total), accumulate,
+          {}, first_stream, reinterpret_cast<const double*>(deviations), streams, hardened};
+  std::memcpy(sum.key.words, key.data(), sizeof sum.key);
+  if (streams && sum.vectors.float64 && !hardened) {
+    throw std::invalid_argument("float64 vectors need hardened noise");
+  }
+  if (place.first < 0) return chosen.weighted_sum(sum, place.second);
+  raise_if(cuda::weighted_sum(sum, place.first, pointer(place.second)));
+}
+
 }  // namespace
+
+#if !defined(FASTKL_CUDA)
+namespace fastkl::cuda {
+const char* obstacle(int) { return "nvcc was not on the PATH when fastkl was built"; }
+const char* sum_squares(const Vectors&, double*, int device, void*) { return obstacle(device); }
+const char* weighted_sum(const Sum&, int device, void*) { return obstacle(device); }
+}  // namespace fastkl::cuda
+#endif
 
 PYBIND11_MODULE(_C, module) {
   module.def("step", &step);
+  module.def("sum_squares", &sum_squares, py::call_guard<py::gil_scoped_release>());
+  module.def("weighted_sum", &weighted_sum, py::call_guard<py::gil_scoped_release>());
+  module.def("cuda_obstacle", &cuda::obstacle);
+  module.attr("NORM_PARTS") = kNormParts;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);

@@ -72,8 +72,8 @@ FASTKL_INLINE Doubles sqrt(Doubles v) {
 #endif
 
 // Past the end of a buffer it does nothing.
-FASTKL_INLINE void prefetch_ahead(const void* from) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 1024));
+FASTKL_INLINE void prefetch_ahead(const void* from, int bytes = 1024) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
 }
 
 // An ordinary store first reads the cache line that it is about to overwrite. These don't, if they

@@ -19,5 +19,25 @@ def step(
     threads: int,
     /,
 ) -> None: ...
+
+NORM_PARTS: int
+
+def sum_squares(
+    rows: tuple[int, int, int, bool], parts: int, place: tuple[int, int], /
+) -> None: ...
+def weighted_sum(
+    rows: tuple[int, int, int, bool],
+    scales: int,
+    total: int,
+    accumulate: bool,
+    key: tuple[int, ...],
+    first_stream: int,
+    deviations: int,
+    streams: int,
+    hardened: bool,
+    place: tuple[int, int],
+    /,
+) -> None: ...
+def cuda_obstacle(device: int, /) -> str | None: ...
 def instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str, /) -> None: ...

@@ -10,7 +10,7 @@ from fastkl.ops.work import Pass
 
 
 def obstacle(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else f"can't step {device.type} tensors"
+    return None
 
 
 def run(work: Pass) -> None:

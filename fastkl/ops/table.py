@@ -72,3 +72,9 @@ def _append_walk(tensor: Tensor, walks: list[int]) -> int:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, a copy is queued on the stream and the host does not wait for it."""
+    host = torch.from_numpy(array.copy())
+    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)

@@ -10,7 +10,7 @@ from fastkl_kernels import memory, rules, scalars
 from fastkl_kernels.driver import step_kernel
 from torch import Tensor
 
-from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address
+from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address, upload
 from fastkl.ops.work import Pass
 
 BLOCK = 1024
@@ -36,7 +36,7 @@ class _Plan:
 
     def __init__(self, work: Pass, device: torch.device) -> None:
         self.table = Table(work)
-        self.walks = _upload(self.table.walks, device)
+        self.walks = upload(self.table.walks, device)
         self.tickets = torch.zeros(len(self.table.rows), dtype=torch.int32, device=device)
         self.launches: list[tuple[Tensor, int, int]] = []
         dtypes = self.table.rows[:, [PARAM_DTYPE, GRAD_DTYPE]]
@@ -46,7 +46,7 @@ class _Plan:
             counts = np.maximum(1, -(-self.table.rows[members, COUNT] // BLOCK))
             within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
             blocks = np.stack([np.repeat(members, counts), within], 1)
-            self.launches.append((_upload(blocks, device), param, grad))
+            self.launches.append((upload(blocks, device), param, grad))
 
 
 def run(work: Pass) -> None:
@@ -115,13 +115,7 @@ def launches(work: Pass) -> list[dict[str, Any]]:
     ]
 
 
-def _upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, a copy is queued on the stream and the host does not wait for it."""
-    host = torch.from_numpy(array.copy())
-    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
-
-
 @functools.lru_cache(maxsize=1024)
 def _cached_upload(data: bytes, dtype: np.dtype, device: torch.device, stream: object) -> Tensor:
     """Addresses and weights recur every round or two, so most steps upload nothing."""
-    return _upload(np.frombuffer(data, dtype), device)
+    return upload(np.frombuffer(data, dtype), device)
