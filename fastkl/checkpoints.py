@@ -1,14 +1,13 @@
 """A folder of checkpoints from which a whole network resumes at one step."""
 
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from fastkl import checks
+from fastkl import checks, files
 from fastkl.graph import abridged
 from fastkl.optim import GossipOptimizer
 
@@ -57,8 +56,7 @@ class Checkpoints:
                 f"{self._file(newer[-1])} is from a later step than {step}: "
                 "call resume() first, or use another folder"
             )
-        content = {
-            "format": FORMAT_VERSION,
+        content: dict[str, Any] = {
             "objects": {name: value.state_dict() for name, value in self._objects.items()},
             "rng": torch.get_rng_state(),
         }
@@ -67,15 +65,7 @@ class Checkpoints:
         file, gossip = self._file(step), self._optimizer._gossip
         if gossip is not None and not gossip.whole:
             file = file.with_suffix(".unmixed")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_name("partial")
-        with partial.open("wb") as stream:
-            torch.save(content, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-            raise TypeError(f"a state_dict holds {unsafe}, which resume() would refuse to unpickle")
-        partial.replace(file)
+        files.save(file, FORMAT_VERSION, content)
         self._prune()
         return file
 
@@ -105,14 +95,7 @@ class Checkpoints:
         return step
 
     def _load(self, file: Path) -> None:
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-            raise ValueError(
-                f"can't read {file}; move it away to use an older one: {error}"
-            ) from error
-        if content.get("format") != FORMAT_VERSION:
-            raise ValueError(f"{file} has format version {content.get('format')}: upgrade fastkl")
+        content = files.load(file, FORMAT_VERSION, "move it away to use an older one")
         if set(content["objects"]) != set(self._objects):
             raise ValueError(f"{file} holds {list(content['objects'])}, not {list(self._objects)}")
         own, saved = self._objects["model"].state_dict(), content["objects"]["model"]

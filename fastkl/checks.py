@@ -24,6 +24,20 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative(name: str, value: Any) -> float:
+    return 0.0 if value == 0 and not isinstance(value, bool) else positive(name, value)
+
+
+def fraction(name: str, value: Any, *, zero: bool = False, one: bool = False) -> float:
+    """Strictly between 0 and 1, but for the ends that are allowed."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (0 < float(value) < 1 or (zero and value == 0) or (one and value == 1)):
+        interval = f"{'[' if zero else '('}0, 1{']' if one else ')'}"
+        raise ValueError(f"{name} must be in {interval}, not {value}")
+    return float(value)
+
+
 def choice(name: str, value: T, choices: Collection[T]) -> T:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

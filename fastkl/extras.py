@@ -1,0 +1,13 @@
+"""Imports what an extra installs, when it is first needed."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. It comes with an extra of fastkl: in a clone, pip install '.[privacy]'"
+        ) from error

@@ -1,0 +1,53 @@
+"""Files that a crash leaves whole or absent, and that carry a format version."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[BinaryIO]:
+    """Writes beside `file`, and takes its place once the bytes are on the disk."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name("partial")
+    with partial.open("w+b") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
+    folder = os.open(file.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def save(file: Path, version: int, content: dict[str, Any]) -> None:
+    with replacing(file) as stream:
+        torch.save({"format": version, **content}, stream)
+        stream.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stream):
+            raise TypeError(f"a state_dict holds {unsafe}, which a resume would refuse to unpickle")
+
+
+def load(file: Path, version: int, advice: str) -> dict[str, Any]:
+    """`advice` says what to do about a damaged file."""
+    try:
+        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        raise ValueError(f"can't read {file}; {advice}: {error}") from error
+    require_format(file, content, version)
+    return content
+
+
+def require_format(source: object, content: Any, version: int) -> None:
+    found = content.get("format") if isinstance(content, dict) else None
+    if found is None:
+        raise ValueError(f"{source} was not saved by fastkl: it has no format version")
+    if found != version:
+        raise ValueError(f"{source} has format version {found}: upgrade fastkl")

@@ -1,0 +1,162 @@
+"""The ε of a series of Gaussian releases, for adding or removing one unit, and its inverse."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastkl import checks, extras
+
+_RELATIVE_ERROR = 0.008
+"""What the numerical bound may add, as a share of ε."""
+_SLACK = 0.01
+"""The share of a budget that calibration may leave unspent."""
+_COARSEST = 500
+"""The largest ε that the numerical bound's precision is scaled to."""
+
+
+class Release(NamedTuple):
+    """Gaussian noise of `noise_multiplier` sensitivities, on a secret Poisson sample."""
+
+    noise_multiplier: float
+    sampling_rate: float = 1.0
+
+
+Counts = Iterable[tuple[Release, int]]
+
+
+def epsilon(
+    noise_multiplier: float, rounds: int, delta: float, *, sampling_rate: float = 1.0
+) -> float:
+    """An upper bound on ε after `rounds` releases. Without sampling it is exact.
+
+    Args:
+        noise_multiplier: the noise's standard deviation over the sensitivity.
+        sampling_rate: each unit's chance to be in a release, drawn independently and in secret.
+    """
+    release = checked_release(noise_multiplier, sampling_rate)
+    return total_epsilon([(release, checks.integer("rounds", rounds, 0))], delta)
+
+
+def calibrate(epsilon: float, rounds: int, delta: float, *, sampling_rate: float = 1.0) -> float:
+    """A noise multiplier with which `rounds` releases spend `epsilon`, or up to 1% less."""
+    return calibrate_rest(epsilon, rounds, delta, sampling_rate, ())
+
+
+def paper_noise_multiplier(epsilon: float, delta: float) -> float:
+    """σ/C of FedAlign's eq. 44, σ² = 8C²·ln(1.25/δ)/ε². Ask `epsilon` what it really gives."""
+    logarithm = math.log(1.25 / checks.fraction("delta", delta))
+    return math.sqrt(8 * logarithm) / checks.positive("epsilon", epsilon)
+
+
+def checked_release(noise_multiplier: float, sampling_rate: float) -> Release:
+    return Release(
+        checks.positive("noise_multiplier", noise_multiplier),
+        checks.fraction("sampling_rate", sampling_rate, one=True),
+    )
+
+
+def total_epsilon(counts: Counts, delta: float) -> float:
+    made = tuple(sorted((release, count) for release, count in counts if count))
+    return _total_epsilon(made, checks.fraction("delta", delta))
+
+
+def calibrate_rest(
+    budget: float, rounds: int, delta: float, sampling_rate: float, others: Counts
+) -> float:
+    """The noise multiplier for `rounds` releases that share the budget with `others`."""
+    budget, rounds = checks.positive("epsilon", budget), checks.integer("rounds", rounds)
+    rate, others = checked_release(1, sampling_rate).sampling_rate, list(others)
+    room = _mu(budget, checks.fraction("delta", delta)) ** 2 - _limit_mu(others) ** 2
+    if total_epsilon(others, delta) >= budget:
+        raise ValueError(f"the other releases already spend all of ε = {budget:g}")
+    if rate == 1 and room > 0 and all(release.sampling_rate == 1 for release, _ in others):
+        return math.sqrt(rounds / room) * (1 + 1e-9)
+
+    # Secants in logarithms, from the central limit's answer, which is near.
+    room = max(room, 1e-3 * _mu(budget, delta) ** 2)
+    guess = -0.5 * math.log(math.log1p(room / (rounds * rate**2)))
+    aim, low, high = math.log(budget * (1 - _SLACK / 2)), -math.inf, math.inf
+    slope, last = -2.0, None
+    while high - low > 1e-4:
+        spent = total_epsilon([*others, (Release(math.exp(guess), rate), rounds)], delta)
+        if budget * (1 - _SLACK) <= spent <= budget:
+            return math.exp(guess)
+        miss = math.log(max(spent, 1e-12)) - aim
+        low, high = (guess, high) if miss > 0 else (low, guess)
+        if last is not None:
+            slope = min(-0.01, (miss - last[1]) / (guess - last[0]))
+        last, guess = (guess, miss), guess + max(-0.7, min(0.7, -miss / slope))
+        if not low < guess < high:
+            guess = (low + high) / 2
+        if abs(guess) > 25:
+            raise ValueError(f"no noise multiplier spends ε = {budget:g} at δ = {delta:g}")
+    return math.exp(high)
+
+
+@functools.lru_cache(maxsize=4096)
+def _total_epsilon(counts: tuple[tuple[Release, int], ...], delta: float) -> float:
+    mu = math.sqrt(sum(count / r.noise_multiplier / r.noise_multiplier for r, count in counts))
+    unsampled = _gaussian_epsilon(mu, delta)
+    if all(release.sampling_rate == 1 for release, _ in counts):
+        return unsampled
+    # The limit sets the precision to ask for. Where it was too high, the first answer does.
+    scale = min(unsampled, _gaussian_epsilon(_limit_mu(counts), delta))
+    scale = min(scale, _COARSEST)
+    bound = _sampled_epsilon(counts, delta, scale)
+    if bound < scale / 2:
+        bound = min(bound, _sampled_epsilon(counts, delta, bound))
+    return min(unsampled, bound)
+
+
+def _sampled_epsilon(counts: tuple[tuple[Release, int], ...], delta: float, scale: float) -> float:
+    """Infinite where prv-accountant gives up, as it can at very low noise."""
+    prv = extras.require("prv_accountant")
+    losses = [
+        prv.GaussianMechanism(z) if rate == 1 else prv.PoissonSubsampledGaussianMechanism(rate, z)
+        for (z, rate), _ in counts
+    ]
+    times = [count for _, count in counts]
+    error = _RELATIVE_ERROR * max(scale, 0.05)
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            accountant = prv.PRVAccountant(losses, error, delta / 1000, times)
+            bound = float(accountant.compute_epsilon(delta, times)[2])
+    except (RuntimeError, ValueError, OverflowError, MemoryError):
+        return math.inf
+    return math.inf if math.isnan(bound) else max(0.0, bound)
+
+
+def _limit_mu(counts: Counts) -> float:
+    """The central limit of Bu, Dong, Long and Su (2020). It is a guess, and never a bound."""
+    return math.sqrt(
+        sum(
+            count * (z**-2 if rate == 1 else rate**2 * math.expm1(min(z**-2, 100)))
+            for (z, rate), count in counts
+        )
+    )
+
+
+def _gaussian_delta(epsilon: float, mu: float) -> float:
+    """Balle and Wang (2018), for a Gaussian release whose sensitivity is μ deviations."""
+    log_ndtr = extras.require("scipy.special").log_ndtr
+    first, second = log_ndtr(mu / 2 - epsilon / mu), log_ndtr(-mu / 2 - epsilon / mu)
+    return -math.exp(first) * math.expm1(min(0.0, epsilon + second - first))
+
+
+def _gaussian_epsilon(mu: float, delta: float) -> float:
+    if mu == 0 or _gaussian_delta(0, mu) <= delta:
+        return 0.0
+    most = mu * (mu / 2 + math.sqrt(-2 * math.log(delta)))
+    if mu > 1e4:
+        return most
+    brentq = extras.require("scipy.optimize").brentq
+    return float(brentq(lambda e: _gaussian_delta(e, mu) - delta, 0, most, xtol=1e-14 * most))
+
+
+def _mu(epsilon: float, delta: float) -> float:
+    brentq = extras.require("scipy.optimize").brentq
+    return math.exp(brentq(lambda x: _gaussian_epsilon(math.exp(x), delta) - epsilon, -50, 50))
