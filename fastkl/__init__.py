@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastkl import data, topology
+from fastkl import data, federated, privacy, topology
 from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
 from fastkl.comm import Peer, PeerError, connect, simulate
@@ -28,6 +28,8 @@ __all__ = [
     "connect",
     "consensus_error",
     "data",
+    "federated",
+    "privacy",
     "simulate",
     "topology",
 ]

@@ -20,7 +20,7 @@ def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> 
     """
     models = list(models)
     columns = _columns(models, buffers=True)
-    shares = _shares(weights, len(models))
+    shares = normalised(weights, len(models))
     averaged = copy.deepcopy(models[0])
     for tensor, column in zip(named_tensors(averaged).values(), columns, strict=True):
         tensor.grad = None
@@ -33,7 +33,7 @@ def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> 
 def average_buffers(models: Iterable[nn.Module]) -> None:
     """Sets every model's floating-point buffers, such as BatchNorm's statistics, to their mean."""
     models = list(models)
-    shares = _shares(None, len(models))
+    shares = normalised(None, len(models))
     for column in _columns(models, buffers=True):
         if column[0].is_floating_point() and not isinstance(column[0], nn.Parameter):
             mean = _mean(column, shares)
@@ -46,7 +46,7 @@ def consensus_error(models: Iterable[nn.Module]) -> float:
     """The squared distance of a weight from its mean, averaged over the clients and weights."""
     models = list(models)
     columns = _columns(models, buffers=False)
-    shares = _shares(None, len(models))
+    shares = normalised(None, len(models))
     total = 0.0
     for column in columns:
         mean = _mean(column, shares)
@@ -77,10 +77,11 @@ def _columns(models: Sequence[nn.Module], buffers: bool) -> list[tuple[Tensor, .
     return [tuple(named[name] for named in tensors) for name in tensors[0]]
 
 
-def _shares(weights: Iterable[float] | None, count: int) -> list[float]:
+def normalised(weights: Iterable[float] | None, count: int) -> list[float]:
+    """Shares that add up to 1, equal by default."""
     values = [1.0] * count if weights is None else [float(weight) for weight in weights]
     if len(values) != count:
-        raise ValueError(f"there are {count} models but {len(values)} weights")
+        raise ValueError(f"there are {len(values)} weights for {count} clients")
     if count and not (all(0 <= value < math.inf for value in values) and any(values)):
         raise ValueError(f"weights must be finite, non-negative and not all zero, not {values}")
     return [value / sum(values) for value in values]

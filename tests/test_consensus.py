@@ -47,7 +47,7 @@ def test_batch_norm_statistics_stay_local_unless_asked():
         (([],), "no models"),
         (([small_model(), "model"],), "model 1 is a str"),
         (([nn.Linear(2, 2), nn.Linear(2, 3)],), r"weight is \(2, 2\) against \(3, 2\)"),
-        (([nn.Linear(2, 2)], [1, 2]), "1 models but 2 weights"),
+        (([nn.Linear(2, 2)], [1, 2]), "2 weights for 1 clients"),
         (([nn.Linear(2, 2)], [0]), "not all zero"),
     ],
 )

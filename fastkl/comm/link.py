@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -229,10 +229,11 @@ class Link:
         return buffer, mark(buffer)
 
 
-def encode(value: Any) -> Tensor:
+def encode(value: Any, convert: Callable[[Any], Any] | None = None) -> Tensor:
     """JSON, so that nothing received is ever unpickled."""
-    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    text = json.dumps(value, default=convert)
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
-def decode(payload: Tensor) -> Any:
-    return json.loads(payload.numpy().tobytes())
+def decode(payload: Tensor, restore: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    return json.loads(payload.numpy().tobytes(), object_hook=restore)

@@ -170,12 +170,13 @@ class Peer(ABC):
     def _mean_length(self, length: int) -> Callable[[], float]: ...
 
 
-def require_same_terms(rank: int, terms: Terms, other_rank: int, other: Terms) -> None:
+def require_same_terms(rank: int | str, terms: Terms, other_rank: int | str, other: Terms) -> None:
+    """Each party is a client's rank, or a description."""
     for name in (*terms, *other):
         mine, theirs = terms.get(name), other.get(name)
         if mine == theirs:
             continue
-        pair = f"clients {rank} and {other_rank}"
+        pair = f"{'clients ' * isinstance(rank, int)}{rank} and {other_rank}"
         if name == "initial weights":
             raise ValueError(
                 f"{pair} start from different weights. Seed them alike or copy one model; "

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import socket
+import subprocess
+import sys
 import time
 import traceback
 import warnings
@@ -14,7 +16,7 @@ from tests.comm.scripts import shorten_warm_up
 
 # A fork server has imported torch once, so a rank starts in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "fastkl"])
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "fastkl", "scipy.optimize"])
 HANG_SECONDS = 90
 
 
@@ -76,3 +78,17 @@ def _rank(function, rank, size, port, folder, arguments):
         peer.close()
     outcome["warnings"] = [str(warning.message) for warning in caught]
     torch.save(outcome, folder / f"outcome-{rank}")
+
+
+def torchrun(root, *arguments, **environment):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *address, *arguments],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **environment},
+        cwd=root,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

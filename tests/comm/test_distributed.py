@@ -1,9 +1,6 @@
 """Real processes on loopback."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,7 +10,7 @@ import fastkl
 from fastkl import topology
 from fastkl.optim import gossip
 from tests.comm import scripts
-from tests.comm.ranks import free_port, results, run_ranks
+from tests.comm.ranks import results, run_ranks, torchrun
 from tests.helpers import OPTIMIZERS, Network, assert_identical, flat
 
 RARE = {"precision_every": 3}
@@ -199,20 +196,6 @@ def test_from_simulation_through_a_kill_in_a_save_and_back(name, tmp_path):
     start, weights = simulated(name, folder, 18)
     assert start == 12
     assert_identical(weights, Network(name, topology.ring(3)).run(18).weights())
-
-
-def torchrun(root, *arguments, **environment):
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *address, *arguments],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **environment},
-        cwd=root,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_torchrun_restarts_resume_bit_for_bit(tmp_path, request):

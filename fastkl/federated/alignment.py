@@ -1,0 +1,184 @@
+"""FedAlign's Align: a frozen, monotone map that gives a site's inputs the target's moments."""
+
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fastkl import checks
+from fastkl.federated import inputs
+from fastkl.federated.moments import Moments
+from fastkl.federated.spline import SEGMENTS, fit_slopes
+
+ORDERS = 1, "variance", 2, 3, 4
+_BINS = 1024
+_REACH = 4
+"""The spline bends within this many standard deviations of the mean."""
+_NEARLY_CONSTANT = 1e-4
+"""A channel whose deviation is under this share of the target's, or of its mean, only shifts."""
+
+
+class Alignment(nn.Module):
+    """A piecewise-linear map for each channel of [N, C, ...]. Apply it in training and at test.
+
+    `Alignment(channels)` is the identity, ready for `load_state_dict`.
+    """
+
+    start: Tensor
+    width: Tensor
+    knots: Tensor
+    target_moments: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        channels = checks.integer("channels", channels)
+        self.register_buffer("start", torch.zeros(channels))
+        self.register_buffer("width", torch.ones(channels))
+        self.register_buffer("knots", torch.arange(SEGMENTS + 1.0).repeat(channels, 1))
+        self.register_buffer("target_moments", Moments(*_standard(channels)).stacked().float())
+
+    @property
+    def target(self) -> Moments:
+        """What it was fitted to, and so what a new site should fit its own to."""
+        return Moments(*self.target_moments)
+
+    def forward(self, images: Tensor) -> Tensor:
+        channels = len(self.start)
+        if images.dim() < 2 or images.shape[1] != channels:
+            raise ValueError(f"expected the shape [N, {channels}, ...], not {list(images.shape)}")
+        shape = (channels, *[1] * (images.dim() - 2))
+        position = (images - self.start.view(shape)) / self.width.view(shape)
+        segment = position.detach().nan_to_num().clamp_(0, SEGMENTS - 1).floor_()
+        first = torch.arange(0, self.knots.numel(), SEGMENTS + 1, device=images.device)
+        index, knots = segment.long().add_(first.view(shape)), self.knots.to(position.dtype)
+        aligned = torch.lerp(knots.take(index), knots.take(index + 1), position - segment)
+        return aligned.to(images.dtype) if images.is_floating_point() else aligned
+
+    @classmethod
+    def fit(cls, images: inputs.Images, target: Moments, order: int | str = 4) -> Self:
+        """Needs no labels. The map holds exact statistics of the images, and is not private.
+
+        Args:
+            order: 1 matches the mean, "variance" the variance, and 2 both. 3 and 4 also come as
+                near to the skewness, and to the kurtosis too, as a smooth monotone map can.
+        """
+        checks.choice("order", order, ORDERS)
+        own = Moments.of(images)
+        if order not in (3, 4):
+            return cls._straight(own)._matched(own, own, target, order)
+        points, masses, extremes = _histogram(images, own)
+        return cls._bent(
+            points, masses, extremes, target, order, lambda map: Moments.of(_Mapped(map, images))
+        )
+
+    @classmethod
+    def fit_distribution(
+        cls, points: Tensor, masses: Tensor, target: Moments, order: int | str = 4
+    ) -> Self:
+        """From a histogram, such as a noised one. Both are [channels, points]."""
+        own = Moments.of_distribution(points, masses)
+        if checks.choice("order", order, ORDERS) not in (3, 4):
+            return cls._straight(own)._matched(own, own, target, order)
+
+        def measure(map: nn.Module) -> Moments:
+            return Moments.of_distribution(map(points[None])[0], masses)
+
+        return cls._bent(points, masses, points.aminmax(dim=1), target, order, measure)
+
+    @classmethod
+    def _straight(cls, own: Moments) -> Self:
+        """The identity, with its knots across the data."""
+        deviation = own.variance.sqrt().maximum(_NEARLY_CONSTANT * own.mean.abs())
+        deviation = torch.where(deviation > 0, deviation, 1)
+        return cls._between(own.mean - _REACH * deviation, own.mean + _REACH * deviation)
+
+    @classmethod
+    def _between(cls, low: Tensor, high: Tensor) -> Self:
+        map = cls(len(low))
+        map.start.copy_(low)
+        map.width.copy_((high - low) / SEGMENTS)
+        map.knots.mul_(map.width[:, None]).add_(map.start[:, None])
+        return map
+
+    @classmethod
+    def _bent(
+        cls,
+        points: Tensor,
+        masses: Tensor,
+        extremes: tuple[Tensor, Tensor],
+        target: Moments,
+        order: int | str,
+        measure: Callable[[nn.Module], Moments],
+    ) -> Self:
+        own = Moments.of_distribution(points, masses)
+        target, straight = _fitting(target, own), cls._straight(own)
+        varies = _varies(own, target)
+        low, high = straight.knots[:, 0].double(), straight.knots[:, -1].double()
+        map = cls._between(
+            torch.where(varies, low.maximum(extremes[0]), low),
+            torch.where(varies, high.minimum(extremes[1]), high),
+        )
+        for channel in varies.nonzero().flatten().tolist():
+            slopes = fit_slopes(
+                ((points[channel] - map.start[channel]) / map.width[channel]).numpy(),
+                masses[channel].numpy(),
+                float(target.skewness[channel]),
+                float(target.kurtosis[channel]) if order == 4 else None,
+            )
+            map.knots[channel, 0] = 0
+            map.knots[channel, 1:] = torch.from_numpy(slopes.cumsum())
+        return map._matched(own, measure(map), target, order)
+
+    def _matched(self, own: Moments, mapped: Moments, target: Moments, order: int | str) -> Self:
+        """The affine step, which makes the mean and the variance exact."""
+        target = _fitting(target, own)
+        scales = _varies(own, target) & (order != 1)
+        scale = torch.where(scales, (target.variance / mapped.variance).sqrt(), 1)
+        mean = own.mean if order == "variance" else target.mean
+        self.knots.copy_((self.knots - mapped.mean[:, None]) * scale[:, None] + mean[:, None])
+        self.target_moments.copy_(target.stacked())
+        return self
+
+
+class _Mapped:
+    def __init__(self, map: nn.Module, images: inputs.Images) -> None:
+        self._map, self._images = map, images
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._map(piece) for piece in inputs.pieces(self._images))
+
+
+def _standard(channels: int) -> Tensor:
+    return torch.tensor([[0.0], [1], [0], [3]]).expand(4, channels)
+
+
+def _fitting(target: Moments, own: Moments) -> Moments:
+    """A target with one channel serves for all."""
+    if not isinstance(target, Moments):
+        raise TypeError(f"target must be a Moments, not a {type(target).__name__}")
+    if len(target.mean) not in (1, len(own.mean)):
+        raise ValueError(
+            f"the target has {len(target.mean)} channels, but the images have {len(own.mean)}"
+        )
+    return Moments(*target.stacked().expand(4, len(own.mean)))
+
+
+def _varies(own: Moments, target: Moments) -> Tensor:
+    least = _NEARLY_CONSTANT**2 * target.variance.maximum(own.mean.square())
+    return own.variance > least
+
+
+def _histogram(images: inputs.Images, own: Moments) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+    """Each bin's mean and mass, and the extremes. Bins widen outwards, to take in outliers."""
+    mean, deviation = own.mean[:, None], own.variance.sqrt().clamp(min=1e-300)[:, None]
+    counts, sums = torch.zeros(2, len(mean), _BINS, dtype=torch.float64)
+    low, high = own.mean, own.mean
+    for values in inputs.values(images):
+        place = ((values - mean) / deviation).asinh_().mul_(_BINS / 12).add_(_BINS / 2)
+        bins = place.clamp_(0, _BINS - 1).long()
+        counts.scatter_add_(1, bins, torch.ones_like(values))
+        sums.scatter_add_(1, bins, values)
+        low, high = low.minimum(values.amin(1)), high.maximum(values.amax(1))
+    points = torch.where(counts > 0, sums / counts, mean)
+    return points, counts / counts.sum(1, keepdim=True), (low, high)

@@ -1,0 +1,48 @@
+"""Reads images a piece at a time, from a tensor, a Dataset or a loader."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+Images = Tensor | Dataset | Iterable[Any]
+"""[N, C, ...], or a Dataset of images, or a loader of batches. Labels after them are ignored."""
+
+_PIECE = 1 << 20
+
+
+def pieces(images: Images) -> Iterator[Tensor]:
+    """float64 on the CPU, as [images, channels, values]."""
+    if isinstance(images, Iterator):
+        raise TypeError("the images may be read more than once, so pass a loader, not an iterator")
+    if isinstance(images, Dataset):
+        # Its own generator, so that reading leaves torch's random stream where it was.
+        images = DataLoader(images, batch_size=64, generator=torch.Generator())
+    elif hasattr(images, "__array__"):
+        images = [torch.as_tensor(images)]
+    channels = None
+    for batch in images:
+        inputs = batch[0] if isinstance(batch, tuple | list) else batch
+        if not isinstance(inputs, Tensor):
+            raise TypeError(f"images must be tensors, not {type(inputs).__name__}")
+        if inputs.dim() < 2:
+            raise ValueError(f"images must have the shape [N, C, ...], not {list(inputs.shape)}")
+        if not inputs.numel():
+            continue
+        channels = channels or inputs.shape[1]
+        if inputs.shape[1] != channels:
+            raise ValueError(f"some images have {channels} channels, and some {inputs.shape[1]}")
+        for piece in inputs.detach().split(max(1, _PIECE // inputs[0].numel())):
+            yield piece.to("cpu", torch.float64).reshape(len(piece), channels, -1)
+    if channels is None:
+        raise ValueError("there are no images")
+
+
+def values(images: Images) -> Iterator[Tensor]:
+    """As [channels, values], all finite."""
+    for piece in pieces(images):
+        if not piece.isfinite().all():
+            raise ValueError("the images hold a value that is NaN or infinite")
+        yield piece.transpose(0, 1).flatten(1)

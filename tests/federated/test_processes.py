@@ -1,0 +1,123 @@
+"""The same federations, with a real process for each party."""
+
+import functools
+import os
+import signal
+
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from fastkl import PeerError
+from fastkl.federated import Privacy
+from tests.comm.ranks import results, run_ranks
+from tests.federated.federations import SIZES, dataset, federation, trained, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:with .* clients")
+
+
+def party(rank, _, method, options):
+    opened = []
+
+    def open_data(client):
+        opened.append(client)
+        return dataset(client, SIZES[client])
+
+    datasets = [functools.partial(open_data, client) for client in range(3)]
+    with federation(method, datasets=datasets, timeout=60, **options) as run:
+        rounds = [tuple(round) for round in run.run()]
+        answers = run.evaluate(
+            lambda client, model: model.eval()(dataset(client, 1).tensors[0]).detach()
+        )
+        return weights(run), rounds, opened, answers, run.guarantee and run.guarantee.epsilon
+
+
+@pytest.mark.parametrize(
+    ("method", "ranks", "options"),
+    [
+        ("FedAlign", 3, {"participation": 0.7, "delay": 0.2}),
+        ("SCAFFOLD", 4, {"secure": True}),
+        ("FedRDN", 4, {}),
+        ("FedAlign", 4, {"privacy": Privacy("record", 2, 1e-5, seed=1), "batch_size": 99}),
+        ("FedNova", 3, {"privacy": Privacy("client", 2, 1e-5, seed=1), "secure": True}),
+    ],
+)
+def test_processes_equal_the_simulation_and_open_only_their_own_data(
+    method, ranks, options, tmp_path
+):
+    expected, rounds, _, answers, epsilon = party(0, None, method, options)
+    for rank, found in enumerate(results(run_ranks(party, ranks, tmp_path, method, options))):
+        own = [rank - (ranks - 3)] if rank >= ranks - 3 else []
+        assert torch.equal(found[0], expected)
+        assert (found[1], found[2], found[4]) == (rounds, own, epsilon)
+        torch.testing.assert_close(found[3], {k: answers[k] for k in own} if rank else answers)
+
+
+def test_a_simulations_folder_resumes_in_processes(tmp_path):
+    trained("SCAFFOLD", folder=tmp_path, rounds=2)
+    found = results(run_ranks(party, 3, tmp_path, "SCAFFOLD", {"folder": tmp_path}))
+    assert all(torch.equal(each[0], weights(trained("SCAFFOLD"))) for each in found)
+
+
+class Doomed(TensorDataset):
+    """It fails in the second round."""
+
+    def __init__(self, fate):
+        super().__init__(*dataset(2, SIZES[2]).tensors)
+        self.fate, self.reads = fate, 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if self.reads > 15:
+            if isinstance(self.fate, Exception):
+                raise self.fate
+            os.kill(os.getpid(), self.fate)
+        return super().__getitem__(index)
+
+
+def with_dropout(rank, _, fate, secure):
+    datasets = [dataset(0, SIZES[0]), dataset(1, SIZES[1]), Doomed(fate)]
+    timeout = 8 if fate == signal.SIGSTOP else 60
+    with federation("SCAFFOLD", datasets=datasets, secure=secure, timeout=timeout) as run:
+        return [round.clients for round in run.run()], weights(run)
+
+
+@pytest.mark.parametrize(
+    ("fate", "secure"),
+    [(signal.SIGKILL, True), (signal.SIGSTOP, False), (KeyError("a name"), True)],
+)
+def test_a_dropout_costs_one_round(fate, secure, tmp_path):
+    with pytest.warns(UserWarning, match="client 2 has dropped out"):
+        _, expected = with_dropout(0, None, PeerError("gone"), secure)
+    outcomes = run_ranks(with_dropout, 3, tmp_path, fate, secure, absent=[2])
+    for cohorts, found in results(outcomes):
+        assert cohorts == [[0, 1, 2], [0, 1], [0, 1], [0, 1]]
+        assert torch.equal(found, expected)
+    (warning,) = outcomes[0]["warnings"]
+    assert "client 2 has dropped out" in warning
+    assert "a name" not in warning
+
+
+def disagreeing(rank, _):
+    federation(privacy=Privacy("record", 1 + (rank == 2), 1e-5), timeout=60)
+
+
+def test_all_are_told_of_a_disagreement(tmp_path):
+    for outcome in run_ranks(disagreeing, 3, tmp_path).values():
+        assert "the server and client 2 disagree on the privacy" in outcome["error"]
+
+
+def test_a_wrong_number_of_processes(tmp_path):
+    for outcome in run_ranks(disagreeing, 2, tmp_path).values():
+        assert "2 ranks are running, for [3] clients" in outcome["error"]
+
+
+def with_dying_server(rank, _):
+    for _ in federation(timeout=60).run():
+        if rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_clients_stop_when_the_server_dies(tmp_path):
+    for outcome in run_ranks(with_dying_server, 3, tmp_path, absent=[0]).values():
+        assert "the server has stopped" in outcome["error"]
