@@ -37,3 +37,22 @@ def target(request):
     if request.param == "interpreted" and HAS_GPU:
         pytest.skip("the Triton kernels run on the GPU instead")
     return Target("triton", "cuda" if request.param == "gpu" else "cpu")
+
+
+@pytest.fixture
+def standard_data(tmp_path_factory, monkeypatch):
+    """A root with every named data set. Checksums are off, and so are downloads."""
+    from torchvision.datasets import cifar, mnist
+
+    from tests.data.formats import write_standard
+
+    def offline(*_, **__):
+        raise OSError("offline")
+
+    monkeypatch.setattr(cifar, "check_integrity", lambda file, _: os.path.exists(file))
+    for module in (cifar, mnist):
+        monkeypatch.setattr(module, "download_and_extract_archive", offline)
+    root = tmp_path_factory.getbasetemp() / "standard"
+    if not root.exists():
+        write_standard(root)
+    return root

@@ -1,5 +1,6 @@
-"""Networks for experiments."""
+"""The experiments' networks. Each takes an image's shape, [C, H, W], and a number of outputs."""
 
-from fastkl.models.small import SmallCNN, mlp
+from fastkl.models.large import resnet, unet
+from fastkl.models.small import SmallCNN, SmallUNet, mlp
 
-__all__ = ["SmallCNN", "mlp"]
+__all__ = ["SmallCNN", "SmallUNet", "mlp", "resnet", "unet"]

@@ -24,12 +24,13 @@ class SmallCNN(nn.Module):
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
         channels, height, width = shape
-        if height % 8 or width % 8:
-            raise ValueError(f"an image's sides must be multiples of 8, not {height} and {width}")
+        self.padding = 0, -width % 8, 0, -height % 8
         self.stages = nn.Sequential(_Stage(channels, 16, 4), _Stage(16, 32, 2), _Stage(32, 64, 2))
-        self.classifier = _linear(height * width, classes)
+        self.classifier = _linear((height + self.padding[3]) * (width + self.padding[1]), classes)
 
     def forward(self, images: Tensor) -> Tensor:
+        if any(self.padding):
+            images = F.pad(images, self.padding)
         return self.classifier(self.stages(images.permute(0, 2, 3, 1)).flatten(1))
 
 
@@ -56,6 +57,29 @@ class _Stage(nn.Module):
         features = patches.flatten(3) @ self.weight
         normalised = F.layer_norm(features, features.shape[1:])
         return torch.addcmul(self.bias, normalised, self.gain).relu_()
+
+
+class SmallUNet(nn.Module):
+    """A U-Net of three levels, with GroupNorm and one convolution a level."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        self.down = nn.ModuleList([_block(shape[0], 16, 2), _block(16, 32, 2), _block(32, 32, 2)])
+        self.up = nn.ModuleList([_block(64, 16, 1), _block(32, 8, 1)])
+        self.head = nn.Conv2d(8, classes, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features, skips = images, []
+        for block in self.down:
+            skips.append(features := block(features))
+        for block, skip in zip(self.up, skips[-2::-1], strict=True):
+            features = block(torch.cat([F.interpolate(features, skip.shape[2:]), skip], 1))
+        return F.interpolate(self.head(features), images.shape[2:], mode="bilinear")
+
+
+def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(4, outputs), nn.ReLU())
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:

@@ -1,0 +1,194 @@
+import os
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fastkl import data
+from tests.data.formats import disc, labelled, save, write_classes, write_masks
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "shape", "classes"),
+    [
+        ("cifar10", 200, (3, 32, 32), 10),
+        ("cifar100", 200, (3, 32, 32), 100),
+        ("mnist", 200, (1, 28, 28), 10),
+        ("fashion-mnist", 200, (1, 28, 28), 10),
+        ("kvasir-seg", 32, (3, 224, 224), 0),
+    ],
+)
+def test_the_named_data_sets(name, count, shape, classes, standard_data, tmp_path):
+    train = data.load(name, standard_data, "train")
+    assert (len(train), train[0][0].shape, len(train.classes)) == (count, shape, classes)
+    assert data.load(name, standard_data, "test", size=8)[0][0].shape == (shape[0], 8, 8)
+    if name == "cifar100":
+        assert torch.equal(
+            train.pixels.flatten(1), torch.from_numpy(labelled(200, (3072,), 100, 0)[0])
+        )
+    with pytest.raises(FileNotFoundError, match=f"in {tmp_path}"):
+        data.load(name, tmp_path, "train")
+
+
+def only_image(tmp_path, name, image, **options):
+    save(tmp_path / name / "class" / name, image, **options)
+    return data.load("classes", tmp_path / name, "train")[0][0]
+
+
+def test_an_image_is_the_same_however_it_was_saved(tmp_path):
+    colour = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
+    expected = torch.from_numpy(colour).permute(2, 0, 1) / 255
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for name, image, options in [
+        ("a.PNG", colour, {}),
+        ("b.bmp", colour, {}),
+        ("c.tiff", colour, {}),
+        ("d.webp", colour, {"lossless": True}),
+        ("e.png", Image.fromarray(colour).convert("RGBA"), {}),
+        ("f.png", np.rot90(colour), {"exif": turned}),
+        ("g.tif", np.rot90(colour), {"exif": turned}),
+        ("h.tif", Image.fromarray(colour).convert("CMYK"), {}),
+    ]:
+        assert torch.equal(only_image(tmp_path, name, image, **options), expected), name
+    assert only_image(tmp_path, "i.JPG", np.rot90(colour), exif=turned).shape == expected.shape
+    grey = colour[..., 0]
+    for name, image in [
+        ("j.png", grey),
+        ("k.png", grey.astype(np.uint16) * 257),
+        ("l.tif", grey.astype(">u2") * 257),
+        ("m.png", Image.fromarray(grey).convert("LA")),
+    ]:
+        torch.testing.assert_close(only_image(tmp_path, name, image), expected[:1])
+
+
+def test_sixteen_bits_keep_their_precision_among_other_images(tmp_path):
+    save(tmp_path / "x" / "a.png", np.full((4, 4), 300, np.uint16))
+    save(tmp_path / "x" / "b.png", np.full((9, 5, 3), 51, np.uint8))
+    images = data.load("classes", tmp_path, "train", size=4)
+    assert images.pixels.shape == (2, 3, 4, 4)
+    assert images.pixels.mean((1, 2, 3)).tolist() == pytest.approx([300 / 65535, 0.2])
+
+
+def test_litter_accents_and_directory_order_change_nothing(tmp_path, monkeypatch):
+    names = "bénin", "malin"
+    write_classes(tmp_path / "clean", names)
+    write_classes(tmp_path / "mac", [unicodedata.normalize("NFD", name) for name in names])
+    for litter in (".DS_Store", "malin/Thumbs.db", "malin/._1.png", "__MACOSX/a.png", ".git/a.png"):
+        (tmp_path / "mac" / litter).parent.mkdir(exist_ok=True)
+        (tmp_path / "mac" / litter).write_text("litter")
+    clean = [data.load("classes", tmp_path / "clean", split) for split in ("train", "test")]
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listdir(folder)[::-1])
+    for split, expected in zip(("train", "test"), clean, strict=True):
+        found = data.load("classes", tmp_path / "mac", split)
+        assert (found.names, found.classes) == (expected.names, list(names))
+        assert torch.equal(found.pixels, expected.pixels)
+    assert [each.targets.bincount().tolist() for each in clean] == [[16, 16], [4, 4]]
+    assert not set(clean[0].names) & set(clean[1].names)
+
+
+def test_what_is_left_out_is_named(tmp_path):
+    write_classes(tmp_path)
+    (tmp_path / "cat" / "scan.dcm").write_text("")
+    with pytest.warns(UserWarning, match=r"scan.dcm\] are not read"):
+        data.load("classes", tmp_path, "train")
+
+
+def test_given_splits_share_their_classes(tmp_path):
+    write_classes(tmp_path / "Train", ("a", "b", "c"))
+    write_classes(tmp_path / "val", ("c",), 3)
+    assert len(data.load("classes", tmp_path, "train")) == 60
+    assert data.load("classes", tmp_path, "test").targets.tolist() == [2] * 3
+
+
+def test_sites_may_lack_classes_and_have_their_own_splits(tmp_path):
+    write_classes(tmp_path / "north", ("a", "b"), 5)
+    write_classes(tmp_path / "south" / "train", ("b", "c"), 2)
+    write_classes(tmp_path / "south" / "test", ("c",), 1)
+    train = data.load("sites", tmp_path, "train")
+    assert train.site_names == ["north", "south"]
+    assert train.sites.tolist() == [0] * 8 + [1] * 4
+    assert train.targets.tolist() == [0] * 4 + [1] * 6 + [2] * 2
+
+
+def only_mask(folder, name, mask, size=None, **options):
+    save(folder / name / "images" / "case.1.JPG", np.zeros((40, 48, 3), np.uint8))
+    save(folder / name / "masks" / f"case.1{name[1:]}", mask, **options)
+    return data.load("masks", folder / name, "train", size=size)[0][1]
+
+
+def test_a_mask_is_the_same_however_it_was_saved(tmp_path):
+    truth = disc(40, 48, 11)
+    marks, noise = truth.astype(np.uint8), np.random.default_rng(0).integers(8, size=truth.shape)
+    indexed = Image.fromarray(marks).convert("P")
+    indexed.putpalette([0, 0, 0, 128, 0, 0])
+    for name, mask in [
+        ("a.png", marks),
+        ("b.png", marks * 255),
+        ("c.png", truth),
+        ("d.jpg", marks * 255),
+        ("e.png", np.where(truth, 255 - noise, noise).astype(np.uint8)),
+        ("f.png", marks.astype(np.uint16) * 65535),
+        ("g.tif", marks.astype(np.uint16)),
+        ("h.png", indexed),
+        ("i.png", np.stack([marks * 0 + 255] * 3 + [marks * 255], 2)),
+        ("j.bmp", np.stack([marks * 0, marks * 0, marks * 255], 2)),
+    ]:
+        assert torch.equal(only_mask(tmp_path, name, mask)[0], torch.from_numpy(truth).float()), (
+            name
+        )
+    assert only_mask(tmp_path, "k.png", marks, size=17).unique().tolist() == [0, 1]
+
+
+def test_an_ambiguous_mask_is_refused(tmp_path):
+    outer, inner = disc(40, 48, 15).astype(np.uint8), disc(40, 48, 6).astype(np.uint8)
+    for name, mask, message in [
+        ("a.png", outer + inner, "several classes"),
+        ("b.png", 128 * outer + 127 * inner, "several classes"),
+        ("c.png", 255 * np.stack([outer - inner, inner, 0 * inner], 2), "several classes"),
+        ("d.jpg", outer, "every mask is empty"),
+        ("e.png", outer.T, "but its mask is 40×48"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            only_mask(tmp_path, name, mask)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: (root / "masks/c3.jpg").unlink(), "no mask named like .*c3.jpg"),
+        (lambda root: (root / "images/c3.jpg").unlink(), "no image named like .*c3.jpg"),
+        (lambda root: shutil.copy(root / "masks/c3.jpg", root / "masks/c3.png"), "share a name"),
+        (lambda root: os.truncate(root / "images/c3.jpg", 650), "can't use .*c3.jpg.*truncated"),
+        (lambda root: os.truncate(root / "masks/c3.jpg", 0), "can't use .*c3.jpg"),
+        (lambda root: shutil.rmtree(root / "images"), "put them there"),
+    ],
+)
+def test_a_faulty_file_is_named(damage, message, tmp_path):
+    write_masks(tmp_path, 5)
+    damage(tmp_path)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        [data.load("masks", tmp_path, split) for split in ("train", "test")]
+
+
+def test_a_wrong_layout_or_too_large_a_size_is_refused(tmp_path):
+    write_masks(tmp_path, 5)
+    with pytest.raises(ValueError, match='its layout is "masks"'):
+        data.load("classes", tmp_path, "train")
+    with pytest.raises(ValueError, match="give a smaller size"):
+        data.load("masks", tmp_path, "train", size=10**6)
+
+
+def test_corruptions():
+    images = torch.rand(50, 3, 16, 16)
+    assert (data.add_noise(images, 0.05) - images).var() == pytest.approx(0.05, rel=0.03)
+    assert torch.equal(data.add_noise(images, 0.05, seed=1), data.add_noise(images, 0.05, seed=1))
+    assert data.gamma_contrast(torch.full((1, 1, 1, 1), 0.5), 2, 0.5).item() == 0.375
+    for channels in (1, 3):
+        smooth = torch.nn.functional.interpolate(images[:, :channels, :2, :2], 16, mode="bilinear")
+        errors = [(data.jpeg(smooth, quality) - smooth).abs().mean() for quality in (95, 5)]
+        assert errors[0] < 0.02 < errors[1]
