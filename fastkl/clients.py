@@ -1,5 +1,6 @@
 """All simulated clients' forward and backward passes, as one batched pass where that is faster."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ class Clients:
             both in the first steps and keeps the faster. It takes the loop for a model that can't
             be batched or that draws random numbers. The two agree up to rounding; to repeat a
             run bit for bit, choose one.
+        autocast: torch.bfloat16 for mixed precision.
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class Clients:
         loss: Callable[[Any, Any], Tensor],
         *,
         batched: bool | str = "auto",
+        autocast: torch.dtype | None = None,
     ) -> None:
         self.models = list(models)
         if not self.models:
@@ -37,6 +40,7 @@ class Clients:
         self.loss = loss
         self.batched = checks.choice("batched", batched, (True, False, "auto"))
         """Becomes True or False once "auto" has decided."""
+        self._autocast = checks.choice("autocast", autocast, (None, torch.bfloat16))
         self._may_fall_back = batched == "auto"
         self._seconds: dict[bool, list[float]] = {True: [], False: []}
 
@@ -60,10 +64,16 @@ class Clients:
             self.batched = min(self._seconds[True]) < min(self._seconds[False])
         return losses
 
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(next(self.models[0].parameters()).device.type, self._autocast)
+
     def _loop(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
         losses = []
         for model, (inputs, targets) in zip(self.models, batches, strict=True):
-            loss = self.loss(model(inputs), targets)
+            with self._precision():
+                loss = self.loss(model(inputs), targets)
             loss.backward()
             losses.append(loss.detach())
         return torch.stack(losses)
@@ -77,7 +87,8 @@ class Clients:
             # Stacking is differentiable, so gradients reach the models as they do in the loop.
             stacked = {name: torch.stack(column) for name, column in (params | buffers).items()}
             inputs, targets = (torch.stack(column) for column in zip(*batches, strict=True))
-            losses = vmap(loss_of)(stacked, inputs, targets)
+            with self._precision():
+                losses = vmap(loss_of)(stacked, inputs, targets)
         except (RuntimeError, ValueError) as error:
             if not self._may_fall_back:
                 raise RuntimeError(

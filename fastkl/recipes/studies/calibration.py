@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastkl.recipes.accuracy_report import table
-from fastkl.recipes.accuracy_study import SCENARIOS, SEEDS, model_for
-from fastkl.recipes.images import Images, Splits
-from fastkl.recipes.training import Run, logits
+from fastkl.recipes.studies.accuracy import SCENARIOS, SEEDS, model_for
+from fastkl.recipes.studies.accuracy_tables import table
+from fastkl.recipes.studies.images import Images, Splits
+from fastkl.recipes.studies.training import Run, logits
 
 TEMPERATURES = 0.01, 0.1, 1.0
 DRAWS = 16

@@ -1,7 +1,6 @@
 """One simulated training run on images in memory."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,21 +13,14 @@ from torch.nn import functional as F
 
 import fastkl
 from fastkl.graph import Graph
-from fastkl.recipes.images import Images
+from fastkl.recipes import schedule
+from fastkl.recipes.methods import DECENTRALIZED
+from fastkl.recipes.studies.images import Images
 
-DECENTRALIZED: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "CorrectedAdam": fastkl.CorrectedAdam,
-    "KLAdam": fastkl.KLAdam,
-    "KLAdam natural": partial(fastkl.KLAdam, geometry="natural"),
-    "EuclideanAdam": fastkl.EuclideanAdam,
-    "QGM": fastkl.QGM,
-    "GradientTracking": fastkl.GradientTracking,
-    "GossipSGD": fastkl.GossipSGD,
-    "SGP": fastkl.SGP,
-}
+# torch's own, so that the mark to reach owes nothing to this library.
 CENTRALIZED: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "Centralized Adam": torch.optim.Adam,
-    "Centralized SGD": partial(torch.optim.SGD, momentum=0.9),
+    "CentralizedAdam": torch.optim.Adam,
+    "CentralizedSGD": partial(torch.optim.SGD, momentum=0.9),
 }
 
 
@@ -74,7 +66,7 @@ class Run:
             peers = fastkl.simulate(graph, samples=[len(part) for part in parts])
             self.models = [copy.deepcopy(model) for _ in peers]
             self.optimizers = [
-                DECENTRALIZED[method](model.parameters(), lr=lr, peer=peer, **options)
+                DECENTRALIZED[method].optimizer(model.parameters(), lr=lr, peer=peer, **options)
                 for model, peer in zip(self.models, peers, strict=True)
             ]
         self._parts, self._seed = parts, seed
@@ -83,29 +75,19 @@ class Run:
     def train(self, steps: int) -> Iterator[int]:
         """Follows a cosine schedule, and yields the count after each step. Stops if it diverges."""
         clients = fastkl.Clients(self.models, F.cross_entropy, batched=len(self.models) > 1)
-        for step, indices in enumerate(self._batches(steps)):
+        batches = schedule.batch_indices(self._parts, steps, self._batch_size, self._seed)
+        for step, indices in enumerate(batches):
             pixels, labels = self.images.take(indices)
             if not clients.backward(list(zip(pixels, labels, strict=True))).isfinite().all():
                 return
             for optimizer in self.optimizers:
-                optimizer.param_groups[0]["lr"] = (
-                    self.lr * (1 + math.cos(math.pi * step / steps)) / 2
-                )
+                optimizer.param_groups[0]["lr"] = self.lr * schedule.cosine(step, steps)
                 try:
                     optimizer.step()
                 except fastkl.PeerError:
                     return
                 optimizer.zero_grad()
             yield step + 1
-
-    def _batches(self, steps: int) -> Tensor:
-        """Indices by step, client and sample. Each client shuffles its data once an epoch."""
-        rng, needed = np.random.default_rng(self._seed), steps * self._batch_size
-        streams = [
-            np.concatenate([rng.permutation(part) for _ in range(-(-needed // len(part)))])[:needed]
-            for part in self._parts
-        ]
-        return torch.from_numpy(np.stack([stream.reshape(steps, -1) for stream in streams], 1))
 
 
 @torch.no_grad()

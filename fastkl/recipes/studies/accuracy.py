@@ -13,8 +13,8 @@ from torch import nn
 
 import fastkl
 from fastkl import checks, models, topology
-from fastkl.recipes import images, search
-from fastkl.recipes.training import CENTRALIZED, Run, Scenario, accuracy
+from fastkl.recipes.studies import images, search
+from fastkl.recipes.studies.training import CENTRALIZED, Run, Scenario, accuracy
 
 FORMAT_VERSION = 1
 SEEDS = 0, 1, 2
@@ -33,15 +33,15 @@ SCENARIOS = {
 }
 
 FIRST_LR = {
-    "Centralized Adam": 0.004,
-    "Centralized SGD": 0.05,
+    "CentralizedAdam": 0.004,
+    "CentralizedSGD": 0.05,
     "CorrectedAdam": 0.01,
     "QGM": 0.05,
     "GradientTracking": 0.02,
     "GossipSGD": 0.02,
     "SGP": 0.02,
     "KLAdam": 0.01,
-    "KLAdam natural": 0.01,
+    "KLAdam-natural": 0.01,
     "EuclideanAdam": 0.002,
 }
 
@@ -49,7 +49,7 @@ FIRST_LR = {
 _ONLY_ON = {
     **dict.fromkeys(CENTRALIZED, (POOLED,)),
     "SGP": ("tree", "two rings"),
-    "KLAdam natural": ("8-ring",),
+    "KLAdam-natural": ("8-ring",),
 }
 
 

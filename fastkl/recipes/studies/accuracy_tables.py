@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from fastkl.recipes import search
-from fastkl.recipes.accuracy_study import POOLED
+from fastkl.recipes.studies import search
+from fastkl.recipes.studies.accuracy import POOLED
 
 Result = Mapping[str, Any]
 

@@ -11,15 +11,15 @@ from matplotlib.figure import Figure
 
 import fastkl
 from fastkl import models, topology
-from fastkl.recipes import images
-from fastkl.recipes.training import Run, Scenario, accuracy
+from fastkl.recipes.studies import images
+from fastkl.recipes.studies.training import Run, Scenario, accuracy
 
 # Each method's best of 0.003, 0.01, 0.03, 0.1 and 0.3, on the mean of seeds 1 to 3.
 LEARNING_RATES = {
     "KLAdam": 0.1,
     "EuclideanAdam": 0.03,
     "CorrectedAdam": 0.1,
-    "Centralized Adam": 0.03,
+    "CentralizedAdam": 0.03,
 }
 
 

@@ -1,7 +1,5 @@
-"""The `fastkl` command."""
+"""The commands for the demo and the studies."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,27 +8,18 @@ from rich.console import Console
 from rich.progress import Progress, track
 from rich.table import Table
 
-from fastkl.recipes import accuracy_report, accuracy_study, calibration_study, images
-from fastkl.recipes import demo as demo_recipe
+from fastkl.cli.messages import as_messages
+from fastkl.recipes.studies import accuracy as accuracy_study
+from fastkl.recipes.studies import accuracy_tables, images
+from fastkl.recipes.studies import calibration as calibration_study
+from fastkl.recipes.studies import demo as demo_recipe
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 study = typer.Typer(no_args_is_help=True, help="Rerun the studies in the documentation.")
-app.add_typer(study, name="study")
 
 Steps = Annotated[int, typer.Option(min=1, help="Training steps per run.")]
 Data = Annotated[Path, typer.Option(file_okay=False, help="Where data sets are, or will be put.")]
 
 
-@contextlib.contextmanager
-def _errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
-
-
-@app.command()
 def demo(
     plot: Annotated[Path, typer.Option(dir_okay=False, help="Where to save it.")] = Path(
         "demo.png"
@@ -39,7 +28,7 @@ def demo(
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Train eight clients on a ring, each with one or two kinds of handwritten digit."""
-    with _errors_as_messages():
+    with as_messages():
         demo_recipe.check_destination(plot)
         with Progress(console=Console(stderr=True), transient=True) as progress:
             task = progress.add_task("Training", total=steps * len(demo_recipe.LEARNING_RATES))
@@ -64,17 +53,17 @@ def accuracy(
     jobs: Annotated[int, typer.Option(min=1, help="Processes, of one thread each.")] = 2,
 ) -> None:
     """Compare the optimizers on Fashion-MNIST and CIFAR-100. Finished parts are skipped."""
-    with _errors_as_messages():
+    with as_messages():
         cells = accuracy_study.cells(steps, dataset or (), method or ())
         running = accuracy_study.run_all(cells, data, out, jobs)
         done = set(track(running, "Training", len(cells), console=Console(stderr=True)))
         results = [accuracy_study.read(cell, out) for cell in cells if cell in done]
-        typer.echo(accuracy_report.markdown(results))
+        typer.echo(accuracy_tables.markdown(results))
 
 
 @study.command()
 def calibration(data: Data = Path("data"), steps: Steps = 1500) -> None:
     """Measure whether sampling from KLAdam's posterior improves NLL and ECE."""
-    with _errors_as_messages():
+    with as_messages():
         for dataset in accuracy_study.DATASETS:
             typer.echo(calibration_study.markdown(dataset, images.halved(dataset, data), steps))

@@ -6,14 +6,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from typer.testing import CliRunner
 
-from fastkl.cli import app
-from fastkl.recipes import calibration_study, search
-
-
-def fastkl(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from fastkl.recipes.studies import calibration, search
+from tests.recipes.command import fastkl
 
 
 def test_the_demo_trains_on_the_compiled_kernel_and_plots(tmp_path):
@@ -22,7 +17,7 @@ def test_the_demo_trains_on_the_compiled_kernel_and_plots(tmp_path):
     accuracy = {method: float(value) for method, value, _ in rows}
     assert [backend for *_, backend in rows] == ["cpu", "cpu", "cpu", "torch.optim"]
     assert accuracy["KLAdam"] > max(85, accuracy["EuclideanAdam"])
-    assert min(accuracy["Adam"], accuracy["CorrectedAdam"]) > 95
+    assert min(accuracy["CentralizedAdam"], accuracy["CorrectedAdam"]) > 95
     assert Image.open(tmp_path / "new" / "demo.png").width > 1000
 
 
@@ -44,10 +39,10 @@ def data(tmp_path):
 def test_the_accuracy_study_reports_and_skips_what_is_done(data):
     out = data / "runs"
     command = ["study", "accuracy", "--data", data, "--out", out, "--steps", 4, "--jobs", 1]
-    command += ["--dataset", "fashion-mnist", "--method", "SGP", "--method", "Centralized Adam"]
+    command += ["--dataset", "fashion-mnist", "--method", "SGP", "--method", "CentralizedAdam"]
     first = fastkl(*command).stdout
     assert "|  | tree | two rings |" in first
-    assert "Centralized Adam: 100.0 ± 0.0" in first
+    assert "CentralizedAdam: 100.0 ± 0.0" in first
     written = {file: file.stat().st_mtime_ns for file in out.iterdir()}
     assert [json.loads(file.read_text())["format"] for file in written] == [1, 1, 1]
     assert fastkl(*command).stdout == first
@@ -62,7 +57,7 @@ def test_the_calibration_study(data):
 def test_calibration_scores_by_hand():
     probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.3, 0.7]])
     nll = -math.log(0.9 * 0.1 * 0.7 * 0.7) / 4
-    scores = calibration_study.scores(probabilities, torch.tensor([0, 1, 1, 1]))
+    scores = calibration.scores(probabilities, torch.tensor([0, 1, 1, 1]))
     assert scores == pytest.approx((75, nll, (0.4 + 0.3) / 2))
 
 
@@ -79,7 +74,7 @@ def test_the_search_ends_with_the_best_rate_inside(peak, size):
     ("arguments", "message"),
     [
         (["demo", "--plot", "demo.docx"], "must end in one of"),
-        (["study", "accuracy", "--method", "Adam"], "method must be one of 'Centralized Adam'"),
+        (["study", "accuracy", "--method", "Adam"], "method must be one of 'CentralizedAdam'"),
     ],
 )
 def test_bad_input_gets_a_message(arguments, message):

@@ -1,0 +1,170 @@
+"""The commands that make runs and report on them."""
+
+import inspect
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from fastkl.cli.messages import as_messages
+from fastkl.recipes import experiments
+from fastkl.recipes import info as installed
+from fastkl.recipes import reproduce as reproducing
+from fastkl.recipes import train as training
+from fastkl.recipes.config import Config, parse, read_toml
+from fastkl.recipes.folder import RunFolder
+from fastkl.recipes.job import rank
+
+_RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
+_SHOWN = "loss", "accuracy", "dice", "iou", "consensus_error", "epsilon"
+Folder = Annotated[Path, typer.Option(file_okay=False, help="The folder of runs.")]
+
+
+def _with_flags(names: Collection[str]) -> Callable[[Any], Any]:
+    """Gives a command a flag for each of these settings. One that is not given is None."""
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        for name in names:
+            field = Config.model_fields[name]
+            shown = (
+                not field.is_required()
+                and field.default is not None
+                and command.__name__ == "train"
+            )
+            option = typer.Option(
+                help=field.description,
+                show_default=str(field.default) if shown else False,
+                rich_help_panel="Settings",
+            )
+            kind: Any = field.annotation
+            hint = Annotated[_plain(kind) | None, option]  # type: ignore[valid-type]
+            own.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint
+                )
+            )
+        command.__signature__ = inspect.Signature(own)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+        return command
+
+    return decorate
+
+
+def _plain(annotation: Any) -> Any:
+    """int for Annotated[int, ...] | None."""
+    return _plain(annotation.__args__[0]) if hasattr(annotation, "__args__") else annotation
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@_with_flags(Config.model_fields)
+def train(
+    file: Annotated[
+        Path | None, typer.Argument(help="Settings as TOML. Flags override them.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="By default, under runs and named after the settings."),
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Train one model, here or under torchrun. The same command resumes it."""
+    with as_messages(_RESUME):
+        settings = read_toml(file) if file else {}
+        config = parse(settings | _given(flags), str(file or "the settings"))
+        folder = RunFolder(out or Path("runs") / config.folder_name)
+        torch.set_flush_denormal(True)
+        with _progress() as progress:
+            task = progress.add_task("Training", total=None)
+
+            def watch(done: int, total: int, line: dict[str, Any] | None) -> None:
+                progress.update(task, completed=done, total=total)
+                if line is not None and rank() == 0:
+                    typer.echo(
+                        f"{'round' if config.federated else 'step'} {done}/{total}  {_scores(line)}"
+                    )
+
+            was_finished = folder.finished
+            training.train(config, folder, watch)
+        if rank() == 0:
+            result = folder.read("result.json")
+            if was_finished:
+                typer.echo(f"This run was already finished: {_scores(result)}")
+            typer.echo(result.get("guarantee", "This run is not differentially private."))
+            if result.get("diverged"):
+                raise ValueError(f"training in {folder.path} diverged: lower lr")
+            typer.echo(f"Saved {folder.path}")
+
+
+@_with_flags(("data", "root", "size", "model", "device"))
+def reproduce(
+    names: Annotated[
+        list[str], typer.Argument(help=f"all, or of: {', '.join(experiments.BY_NAME)}.")
+    ],
+    scale: Annotated[
+        str, typer.Option(help="smoke, small (two cores) or paper (a GPU).")
+    ] = "small",
+    out: Folder = Path("runs"),
+    jobs: Annotated[int, typer.Option(min=1, help="Runs at a time.")] = 1,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Stop after the estimate.")] = False,
+    **flags: Any,
+) -> None:
+    """Run the papers' experiments, on their data or yours. Finished runs are skipped."""
+    with as_messages(_RESUME):
+        runs = reproducing.plan(names, scale, out, _given(flags))
+        todo = {path: config for path, config in runs.items() if not RunFolder(path).finished}
+        minutes = timedelta(minutes=max(1, round(reproducing.estimate(todo, jobs) / 60)))
+        rest = f" The rest take roughly {str(minutes)[:-3]} (h:mm)." if todo else ""
+        typer.echo(f"{len(runs) - len(todo)} of {len(runs)} runs are finished.{rest}")
+        if estimate:
+            return
+        torch.set_flush_denormal(True)
+        with _progress() as progress:
+            overall = progress.add_task("Runs", total=len(todo))
+            current = progress.add_task("This run", visible=jobs == 1)
+
+            def watch(done: int, total: int, line: object) -> None:
+                progress.update(current, completed=done, total=total)
+
+            for path in reproducing.run_all(todo, jobs, watch):
+                progress.advance(overall)
+                typer.echo(f"{path.name}  {_scores(RunFolder(path).read('result.json'))}")
+        typer.echo(f"For the tables and figures: fastkl report {out}")
+
+
+def report(
+    runs: Annotated[Path, typer.Argument(help="A run, or a folder of runs.")] = Path("runs"),
+    out: Annotated[
+        Path | None, typer.Option(file_okay=False, help="By default, that folder.")
+    ] = None,
+) -> None:
+    """Write report.html and report.csv."""
+    from fastkl.recipes.report import write
+
+    with as_messages():
+        for file in write(runs, out or runs):
+            typer.echo(f"Saved {file}")
+
+
+def info() -> None:
+    """Show versions, and which back ends can run."""
+    for name, value in installed.lines():
+        typer.echo(f"{name:32}{value}")
+
+
+def _progress() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=rank() != 0 or not console.is_terminal)
+
+
+def _scores(line: dict[str, Any]) -> str:
+    shown = [name for name in _SHOWN if line.get(name) is not None]
+    return "  ".join(f"{name.replace('_', ' ')} {line[name]:.4g}" for name in shown)

@@ -1,0 +1,176 @@
+"""One run's settings, from a TOML file or flags."""
+
+import difflib
+import hashlib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field
+
+from fastkl.data.loading import LAYOUTS, SOURCES
+from fastkl.recipes import methods, networks
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+
+_NAMES = {
+    "data": SOURCES,
+    "method": methods.NAMES,
+    "graph": tuple(methods.GRAPHS),
+    "align": tuple(methods.ORDERS),
+    "privacy": ("none", "record", "client", "paper"),
+    "device": ("auto", "cpu", "cuda"),
+}
+_SERVERLESS = (*methods.DECENTRALIZED, *methods.CENTRALIZED)
+_ONLY_FOR = {
+    "epochs": _SERVERLESS,
+    **dict.fromkeys(("graph", "gossip_every"), tuple(methods.DECENTRALIZED)),
+    **dict.fromkeys(
+        ("rounds", "local_epochs", "participation", "delay", "privacy", "secure"), methods.FEDERATED
+    ),
+    "mu": ("FedProx",),
+    **dict.fromkeys(("align", "rho"), ("FedAlign",)),
+}
+
+
+class Config(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False
+    )
+
+    data: str = Field(description=f"A data set, or root's layout: {', '.join(SOURCES)}.")
+    root: str = Field("data", description="Where the data is, or will be put.")
+    size: Count | None = Field(None, le=4096, description="The side that images are resized to.")
+    samples: Count | None = Field(None, description="Use only this many images of each split.")
+    validation: bool = Field(False, description="Score on a fifth of the training images instead.")
+    clients: Count | None = Field(
+        None, le=10_000, description="8, or 10 with a server, by default."
+    )
+    alpha: Positive = Field(0.1, description="Dirichlet label skew: smaller is more skewed.")
+    imbalance: Positive = Field(1.0, description="Client 0's size over each other client's.")
+    noise: float = Field(0.0, ge=0, description="The variance of noise on pixels in [0, 1].")
+    site_shift: float = Field(0.0, ge=0, le=2, description="How much gamma and contrast differ.")
+    jpeg_clients: int = Field(0, ge=0, description="How many clients' images are JPEG-degraded.")
+    jpeg_quality: Count = Field(10, le=100, description="Of those images.")
+
+    model: str | None = Field(
+        None, description=f"{', '.join(networks.BUILT_IN)}, or your own as module:function."
+    )
+    method: str = Field("CorrectedAdam", description=f"{', '.join(methods.NAMES)}.")
+    batch_size: Count | None = Field(None, description="Per client: 32, or 10 with a server.")
+    lr: Positive | None = Field(None, description="By default the method's usual one.")
+    weight_decay: float = Field(0.0, ge=0, description="As the method applies it.")
+
+    epochs: Count = Field(10, description="Passes over the data, without a server.")
+    graph: str = Field("ring", description=f"{', '.join(methods.GRAPHS)}.")
+    gossip_every: Count = Field(1, description="Steps to a round of gossip.")
+
+    rounds: Count = Field(20, description="With a server.")
+    local_epochs: Count = Field(1, description="In a round.")
+    participation: Positive = Field(1.0, le=1, description="The share of clients in a round.")
+    delay: float = Field(0.0, ge=0, le=1, description="The most of its steps that a client misses.")
+    mu: float = Field(0.01, ge=0, description="FedProx's μ.")
+    align: str = Field("four", description=f"FedAlign's moments: {', '.join(methods.ORDERS)}.")
+    rho: Positive | None = Field(None, lt=1, description="FedAlign's share for statistics alone.")
+    privacy: str = Field("none", description="The unit: record or client. paper is eq. 44.")
+    epsilon: Positive | None = Field(None, description="For the run, or under paper per release.")
+    delta: Positive = Field(1e-5, lt=1, description="Privacy's δ.")
+    clip: Positive = Field(1.0, description="The bound on a gradient's or an update's norm.")
+    secure: bool = Field(False, description="Aggregate securely.")
+
+    device: str = Field("auto", description="auto, cpu or cuda.")
+    mixed_precision: bool = Field(True, description="bfloat16, on a GPU that has it.")
+    evaluations: Count = Field(10, description="How often to score and to save a checkpoint.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Of the partition, weights and batches.")
+
+    @pydantic.field_validator(*_NAMES)
+    @classmethod
+    def _is_known(cls, value: str, info: pydantic.ValidationInfo) -> str:
+        return known(value, _NAMES[str(info.field_name)])
+
+    @pydantic.field_validator("model")
+    @classmethod
+    def _is_a_model(cls, value: str | None) -> str | None:
+        return value if value is None or ":" in value else known(value, networks.BUILT_IN)
+
+    @pydantic.model_validator(mode="after")
+    def _has_no_idle_setting(self) -> Self:
+        changed = self.changed()
+        for name, users in _ONLY_FOR.items():
+            if name in changed and self.method not in users:
+                raise ValueError(f"{name} is for {', '.join(users)}, and not for {self.method}")
+        if self.privacy == "none" and (idle := {"epsilon", "delta", "clip"} & set(changed)):
+            raise ValueError(f"{min(idle)} does nothing unless privacy is record, client or paper")
+        if self.privacy != "none" and self.epsilon is None:
+            raise ValueError(f"privacy = {self.privacy!r} needs epsilon")
+        if self.data == "sites" and (idle := {"clients", "alpha", "imbalance"} & set(changed)):
+            raise ValueError(f"{min(idle)} does nothing with real sites, which are the clients")
+        return self
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        return self.model_dump(exclude_defaults=True)
+
+    @property
+    def federated(self) -> bool:
+        return self.method in methods.FEDERATED
+
+    @property
+    def client_count(self) -> int:
+        return self.clients or (10 if self.federated else 8)
+
+    @property
+    def batch(self) -> int:
+        return self.batch_size or (10 if self.federated else 32)
+
+    @property
+    def folder_name(self) -> str:
+        """Runs on one data set share it, wherever that is kept and whatever the device."""
+        ignored = ("device",) if self.data in LAYOUTS else ("device", "root")
+        settings = sorted(item for item in self.changed().items() if item[0] not in ignored)
+        digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+        return f"{self.data}-{self.method}-{digest[:10]}"
+
+
+def known(value: str, names: Iterable[str]) -> str:
+    names = list(names)
+    if value not in names:
+        raise ValueError(f"{value!r} is unknown. {_nearest(value, names)} All: {', '.join(names)}")
+    return value
+
+
+def parse(settings: Mapping[str, Any], origin: str = "the settings") -> Config:
+    try:
+        return Config(**settings)
+    except pydantic.ValidationError as error:
+        problems = "\n".join(f"  {_described(problem)}" for problem in error.errors())
+        raise ValueError(f"can't use {origin}:\n{problems}") from None
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{file} is not TOML in UTF-8: {error}") from None
+
+
+def _described(problem: Any) -> str:
+    name = problem["loc"][0] if problem["loc"] else None
+    if problem["type"] == "extra_forbidden" and isinstance(problem["input"], dict):
+        return f"[{name}]: settings go at the top of the file, in no table"
+    if problem["type"] == "extra_forbidden":
+        return f"{name}: there is no such setting. {_nearest(str(name), Config.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{name}: it is needed. {Config.model_fields[str(name)].description}"
+    if problem["type"] == "value_error":
+        return f"{name}: {problem['ctx']['error']}" if name else str(problem["ctx"]["error"])
+    return f"{name}: {problem['msg'].replace('Input', 'it')}, not {problem['input']!r}"
+
+
+def _nearest(value: str, names: Iterable[str]) -> str:
+    by_lower_case = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(value.lower(), by_lower_case, 1, 0)[0]
+    return f"The nearest is {by_lower_case[nearest]!r}."

@@ -1,0 +1,136 @@
+"""A run's folder."""
+
+import contextlib
+import json
+import math
+import platform
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+import tomli_w
+from torch import Tensor
+
+from fastkl import files
+from fastkl.recipes.config import Config, parse, read_toml
+
+FORMAT_VERSION = 1
+MOVABLE = "root", "device"
+"""A run may go on with others. The partition shows whether the data is the same."""
+_AT_THE_START = {"lock", "partial", "run.json"}
+_PACKAGES = (
+    *("fastkl", "torch", "triton", "numpy", "scipy", "prv-accountant", "cryptography"),
+    *("torchvision", "pillow", "segmentation-models-pytorch"),
+)
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoints = path, path / "checkpoints"
+
+    @property
+    def exists(self) -> bool:
+        return all((self.path / name).exists() for name in ("run.json", "config.toml"))
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "result.json").exists()
+
+    def require_format(self) -> None:
+        files.require_format(self.path, self.read("run.json"), FORMAT_VERSION)
+
+    def config(self) -> Config:
+        self.require_format()
+        return parse(read_toml(self.path / "config.toml"), str(self.path / "config.toml"))
+
+    def require_free_for(self, config: Config) -> None:
+        """It must be new, or hold this very run."""
+        if self.exists:
+            held, wanted = self.config().model_dump(), config.model_dump()
+            if differing := [k for k in held if held[k] != wanted[k] and k not in MOVABLE]:
+                changes = ", ".join(f"{k} = {held[k]!r}, not {wanted[k]!r}" for k in differing)
+                raise FileExistsError(f"{self.path} holds another run, with {changes}")
+        elif self.path.exists() and {file.name for file in self.path.iterdir()} - _AT_THE_START:
+            raise FileExistsError(f"{self.path} holds files that are not a run: use another folder")
+
+    @contextlib.contextmanager
+    def claimed(self, config: Config, partition: dict[str, Any]) -> Iterator[None]:
+        self.require_free_for(config)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / "lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise FileExistsError(f"another process is training in {self.path}") from None
+        with lock:
+            if not self.exists:
+                self.write("run.json", {"format": FORMAT_VERSION, "versions": versions()})
+                self._replace("config.toml", tomli_w.dumps(config.model_dump(exclude_none=True)))
+            if not (self.path / "partition.json").exists():
+                self.write("partition.json", partition)
+            elif self.read("partition.json") != partition:
+                raise ValueError(
+                    f"the images in {config.root} have changed since {self.path} began"
+                )
+            try:
+                yield
+            except Exception:
+                # Settings that were refused before any training don't keep the folder.
+                if not self.checkpoints.exists() and not self.finished:
+                    for name in ("config.toml", "partition.json", "run.json"):
+                        (self.path / name).unlink()
+                raise
+
+    def read(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"can't read {self.path / name}: {error}") from None
+
+    def write(self, name: str, content: Any) -> None:
+        self._replace(name, _as_json(content) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        file = self.path / "metrics.jsonl"
+        return (
+            [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+        )
+
+    def record(self, line: dict[str, Any]) -> None:
+        """It takes the place of any lines from this step on, which a resume is repeating."""
+        lines = [*(old for old in self.metrics() if old["step"] < line["step"]), line]
+        self._replace("metrics.jsonl", "".join(f"{_as_json(each)}\n" for each in lines))
+
+    def write_tensors(self, name: str, tensors: Mapping[str, Tensor], **notes: str) -> None:
+        copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
+        with files.replacing(self.path / name) as stream:
+            stream.write(safetensors.torch.save(copies, notes or None))
+
+    def _replace(self, name: str, text: str) -> None:
+        with files.replacing(self.path / name) as stream:
+            stream.write(text.encode())
+
+
+def _as_json(value: Any) -> str:
+    """JSON has no NaN, so it becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(each) for each in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value))

@@ -1,0 +1,16 @@
+"""One HTML page and a CSV file, from a folder of runs."""
+
+from pathlib import Path
+
+from fastkl import files
+from fastkl.recipes.report import page, results, spreadsheet
+
+
+def write(runs: Path, out: Path) -> tuple[Path, Path]:
+    tables = results.collect(runs)
+    contents = {out / "report.html": page.html(tables), out / "report.csv": spreadsheet.csv(tables)}
+    for file, content in contents.items():
+        with files.replacing(file) as stream:
+            stream.write(content)
+    html, csv = contents
+    return html, csv

@@ -1,0 +1,216 @@
+"""Gathers run folders into tables."""
+
+import itertools
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastkl import files
+from fastkl.recipes import experiments, reproduce
+from fastkl.recipes.config import Config
+from fastkl.recipes.folder import MOVABLE, RunFolder
+
+
+class Metric(NamedTuple):
+    label: str
+    digits: int
+
+
+SCORES = "accuracy", "dice", "iou"
+METRICS = {
+    "accuracy": Metric("Test accuracy (%)", 1),
+    "dice": Metric("Test Dice", 3),
+    "iou": Metric("Test IoU", 3),
+    "epsilon": Metric("ε of the whole run, from the accountant", 2),
+    "disparity_before": Metric("Moment disparity (eq. 42) before alignment", 3),
+    "disparity_after": Metric("Moment disparity (eq. 42) after alignment", 3),
+    "state_vectors": Metric("Optimizer state, in vectors of the model's size", 2),
+    "vectors_sent": Metric("Vectors sent to each neighbour in a round", 2),
+    "step_ms": Metric("An optimizer step (ms)", 2),
+}
+_OF_THE_METHOD = "method", "lr", "mu", "align", "rho", "gossip_every", "batch_size"
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+
+    @cached_property
+    def config(self) -> Config:
+        return self.folder.config()
+
+    @cached_property
+    def result(self) -> dict[str, Any]:
+        self.folder.require_format()
+        return self.folder.read("result.json")
+
+
+class Figure(NamedTuple):
+    mean: float
+    deviation: float | None
+    runs: int
+
+
+@dataclass
+class Cell:
+    planned: list[Run]
+    trimmed: bool
+    published: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        return [run for run in self.planned if run.folder.finished]
+
+    @property
+    def diverged(self) -> int:
+        return sum(bool(run.result.get("diverged")) for run in self.runs)
+
+    def figure(self, metric: str) -> Figure | None:
+        return self._summary([run.result.get(metric) for run in self.runs])
+
+    def per_client(self) -> Iterator[tuple[str, str, Figure]]:
+        """Each client's name, with each of its scores."""
+        for client, name in enumerate(self._client_names):
+            for metric in SCORES:
+                scores = [run.result["clients"][client].get(metric) for run in self.runs]
+                if figure := self._summary(scores):
+                    yield name, metric, figure
+
+    @cached_property
+    def _client_names(self) -> list[str]:
+        clients = self.runs[0].folder.read("partition.json")["clients"] if self.runs else []
+        return [client["name"] for client in clients]
+
+    def _summary(self, found: Sequence[float | None]) -> Figure | None:
+        values = sorted(value for value in found if value is not None)
+        if not values:
+            return None
+        kept = values[1:-1] if self.trimmed and len(values) >= 5 else values
+        deviation = statistics.stdev(kept) if len(kept) > 1 else None
+        return Figure(statistics.fmean(kept), deviation, len(values))
+
+
+@dataclass
+class Table:
+    name: str
+    title: str
+    scale: str
+    cells: dict[tuple[str, str], Cell]
+    shown: Sequence[str] = ()
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> list[str]:
+        return list(dict.fromkeys(row for row, _ in self.cells))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for _, column in self.cells))
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for cell in self.cells.values() for run in cell.runs]
+
+    @property
+    def metrics(self) -> list[str]:
+        wanted = self.shown or (*SCORES, "epsilon", "disparity_before", "disparity_after")
+        cells = self.cells.values()
+        return [m for m in wanted if any(m in c.published or c.figure(m) for c in cells)]
+
+    @property
+    def drops_extremes(self) -> bool:
+        return any(cell.trimmed and len(cell.runs) >= 5 for cell in self.cells.values())
+
+    @property
+    def common_settings(self) -> dict[str, Any]:
+        first, *others = (run.config.changed() for run in self.runs)
+        shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+        return {k: v for k, v in shared.items() if k not in MOVABLE}
+
+    @property
+    def guarantees(self) -> list[str]:
+        found = (run.result.get("guarantee") for run in self.runs)
+        return [guarantee for guarantee in dict.fromkeys(found) if guarantee]
+
+    def columns_with(self, metric: str) -> list[str]:
+        having = {column for (_, column), cell in self.cells.items() if cell.figure(metric)}
+        return [c for c in self.columns if c in having or metric in (*SCORES, *self.shown)]
+
+    def per_client(self, row: str, metric: str) -> dict[str, dict[str, Figure]]:
+        """By client and column."""
+        scores: dict[str, dict[str, Figure]] = defaultdict(dict)
+        for column, cell in self.in_row(row).items():
+            for client, its_metric, figure in cell.per_client():
+                if its_metric == metric:
+                    scores[client][column] = figure
+        return scores
+
+    def in_row(self, row: str) -> dict[str, Cell]:
+        return {column: cell for (its_row, column), cell in self.cells.items() if its_row == row}
+
+    def orderings(self, row: str, metric: str) -> tuple[int, list[tuple[str, str]]]:
+        """How many pairs the paper ranks, and those of them, better first, that are reversed."""
+        pairs = [
+            (cell.published[metric], figure.mean, column)
+            for column, cell in self.in_row(row).items()
+            if metric in cell.published and (figure := cell.figure(metric))
+        ]
+        ranked = list(itertools.combinations(sorted(pairs, reverse=True), 2))
+        return len(ranked), [(a[2], b[2]) for a, b in ranked if a[1] < b[1]]
+
+
+def collect(root: Path) -> list[Table]:
+    if not root.is_dir():
+        raise FileNotFoundError(f"there is no folder {root}")
+    tables = [_experiment(file) for file in sorted(root.rglob("*.experiment.json"))]
+    order = list(experiments.BY_NAME)
+    tables.sort(key=lambda table: order.index(table.name) if table.name in order else len(order))
+    used = {run.folder.path for table in tables for run in table.runs}
+    runs = [Run(file.parent) for file in sorted(root.rglob("run.json")) if file.parent not in used]
+    tables += _of_single_runs([run for run in runs if run.folder.finished])
+    if not tables:
+        raise FileNotFoundError(
+            f"{root} holds no finished run: see fastkl train or fastkl reproduce"
+        )
+    return tables
+
+
+def _experiment(file: Path) -> Table:
+    plan = json.loads(file.read_bytes())
+    files.require_format(file, plan, reproduce.FORMAT_VERSION)
+    cells = {
+        (cell["row"], cell["column"]): Cell(
+            [Run(file.parent / run) for run in cell["runs"]], plan["trimmed"], cell["published"]
+        )
+        for cell in plan["cells"]
+    }
+    return Table(
+        plan["name"], plan["title"], plan["scale"], cells, plan["metrics"], plan["changes"]
+    )
+
+
+def _of_single_runs(runs: Sequence[Run]) -> Iterator[Table]:
+    """A table for each data set. Runs that differ only in their seed share a cell."""
+    by_data = defaultdict(list)
+    for run in runs:
+        by_data[run.config.data, run.config.root].append(run)
+    for (data, root), members in by_data.items():
+        settings = [run.config.model_dump() for run in members]
+        varying = [
+            k for k in settings[0] if k != "seed" and any(s[k] != settings[0][k] for s in settings)
+        ]
+        cells: dict[tuple[str, str], Cell] = {}
+        for run in members:
+            own = {k: v for k, v in run.config.changed().items() if k in varying and k != "method"}
+            row = ", ".join(f"{k} = {v}" for k, v in own.items() if k not in _OF_THE_METHOD)
+            column = [
+                run.config.method,
+                *(f"{k} = {v}" for k, v in own.items() if k in _OF_THE_METHOD),
+            ]
+            cells.setdefault((row or data, ", ".join(column)), Cell([], False)).planned.append(run)
+        yield Table("runs", f"Runs on {data} in {root}", "", cells)

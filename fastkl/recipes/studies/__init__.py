@@ -1,0 +1,1 @@
+"""The demo, and the studies that tune and compare the optimizers on small models."""

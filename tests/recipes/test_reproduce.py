@@ -1,0 +1,121 @@
+import csv
+import json
+import statistics
+from html.parser import HTMLParser
+
+import pytest
+
+from fastkl.recipes import experiments, reproduce
+from fastkl.recipes.report import results
+from tests.data.formats import write_classes
+from tests.recipes.command import fails, succeeds
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def lines(folder):
+    with (folder / "report.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("name", experiments.BY_NAME)
+def test_every_recipe_at_smoke_scale(name, standard_data, tmp_path):
+    command = "reproduce", name, "--scale=smoke", "--root", standard_data, "--out", tmp_path
+    assert "The rest take roughly" in succeeds(*command)
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("result.json")}
+    assert f"{len(written)} of {len(written)} runs are finished" in succeeds(*command)
+    assert {file: file.stat().st_mtime_ns for file in tmp_path.rglob("result.json")} == written
+    succeeds("report", tmp_path)
+    page = Page(tmp_path / "report.html")
+    assert "not run" not in page.text
+    assert all(link.startswith(("data:image/png", "#")) for link in page.links)
+    assert ("img" in page.tags) == (name != "costs")
+    overall = [line for line in lines(tmp_path) if line["client"] == "all"]
+    cells = experiments.BY_NAME[name]("smoke").cells
+    assert {(line["setting"], line["method"]) for line in overall} == {cell[:2] for cell in cells}
+    if name == "costs":
+        sent = {
+            line["method"]: float(line["mean"])
+            for line in overall
+            if line["metric"] == "vectors_sent"
+        }
+        assert [round(sent[method]) for method in ("QGM", "GradientTracking", "KLAdam")] == [
+            1,
+            2,
+            2,
+        ]
+
+
+def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(tmp_path):
+    configs = reproduce.plan(["all"], "paper", tmp_path, {}).values()
+    ours = {
+        (c.data, c.model, c.batch, c.epochs, c.weight_decay, c.lr)
+        for c in configs
+        if c.method == "KLAdam"
+    }
+    assert ours == {
+        ("cifar100", "resnet50", 128, 250, 5e-4, 0.01),
+        ("cifar100", "resnet50", 128, 1, 5e-4, 0.01),
+        ("kvasir-seg", None, 16, 100, 1e-4, 0.005),
+    }
+    succeeds("report", tmp_path)
+    assert "paper 54.39" in Page(tmp_path / "report.html").text
+    assert {(line["mean"], line["runs"]) for line in lines(tmp_path)} == {("", "0")}
+
+
+def test_the_best_and_worst_of_five_are_dropped_and_reversals_found(tmp_path):
+    scores = {"FedAvg": [50, 10, 52, 99, 54], "FedAlign": [51] * 5, "FedNova": [70] * 2}
+    for path, config in reproduce.plan(["fedalign"], "small", tmp_path, {}).items():
+        values = scores.get(config.method, [])
+        if (config.data, config.noise) == ("cifar10", 0.05) and config.seed < len(values):
+            path.mkdir(parents=True)
+            (path / "run.json").write_text('{"format": 1}')
+            (path / "result.json").write_text(json.dumps({"accuracy": values[config.seed]}))
+    (table,), row = results.collect(tmp_path), "CIFAR-10, β = 0.05"
+    assert table.cells[row, "FedAvg"].figure("accuracy") == (52, statistics.stdev([50, 52, 54]), 5)
+    assert table.orderings(row, "accuracy") == (
+        3,
+        [("FedAlign", "FedNova"), ("FedAlign", "FedAvg")],
+    )
+
+
+def test_a_users_sites_get_the_same_comparison_and_their_names_stay_text(tmp_path):
+    names = "=1+1", "<script>alert(1)", '@é, "b" $x^$', "-2"
+    for site in names:
+        write_classes(tmp_path / "sites" / site, ("<b>cat", r"$\dog$"), 10)
+    own = "--data=sites", "--root", tmp_path / "sites"
+    succeeds(
+        "reproduce", "16-clients", "--scale=smoke", *own, "--out", tmp_path / "runs", "--jobs=2"
+    )
+    for seed in (0, 1):
+        succeeds(
+            "train", *own, "--epochs=1", f"--seed={seed}", "--out", tmp_path / "runs" / str(seed)
+        )
+    succeeds("report", tmp_path / "runs")
+    page, found = Page(tmp_path / "runs" / "report.html"), lines(tmp_path / "runs")
+    assert not {"script", "b"} & set(page.tags)
+    assert all(name in page.text for name in names)
+    assert {line["client"] for line in found} == {"all", "'=1+1", names[1], f"'{names[2]}", "'-2"}
+    assert {line["published"] for line in found} == {""}
+    assert found[-1]["runs"] == "2"
+
+
+def test_mistakes_get_a_message(tmp_path):
+    assert "The nearest is 'label-skew'" in fails("reproduce", "labelskew", "--out", tmp_path)
+    assert "The nearest is 'small'" in fails("reproduce", "rho", "--scale=smal", "--out", tmp_path)
+    assert "holds no finished run" in fails("report", tmp_path)
+    assert "Kvasir-SEG/images" in fails(
+        "reproduce", "kvasir", "--root", tmp_path, "--out", tmp_path
+    )

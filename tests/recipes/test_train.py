@@ -1,0 +1,212 @@
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import safetensors.torch
+import torch
+
+from fastkl import federated, models
+from fastkl.recipes import sites
+from fastkl.recipes.config import parse
+from fastkl.recipes.folder import RunFolder
+from fastkl.recipes.job import Job
+from fastkl.recipes.train import train
+from tests.comm.ranks import torchrun
+from tests.data.formats import write_classes, write_masks
+from tests.recipes.command import fails, succeeds
+
+GOSSIP = {"clients": 3, "batch_size": 4, "epochs": 6, "evaluations": 4}
+SERVER = {"clients": 3, "method": "FedAlign", "rounds": 4}
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "images")
+    return {"data": "classes", "root": str(tmp_path / "images")}
+
+
+def flags(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def model_in(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+def test_a_run_from_toml_leaves_all_that_describes_it(own, tmp_path):
+    text = f"data = 'classes'\r\nroot = '{own['root']}'\r\nepochs = 1\r\nalpha = 1\r\n"
+    (tmp_path / "run.toml").write_text(text, encoding="utf-8-sig")
+    output = succeeds("train", "run.toml", *flags(GOSSIP))
+    (path,) = (tmp_path / "runs").iterdir()
+    folder = RunFolder(path)
+    assert "step 16/16" in output
+    assert folder.config() == parse({**own, **GOSSIP, "alpha": 1.0})
+    assert folder.read("run.json")["versions"]["torch"] in torch.__version__
+    clients = folder.read("partition.json")["clients"]
+    assert len({name for client in clients for name in client["train"] + client["test"]}) == 40
+    assert [line["step"] for line in folder.metrics()] == [4, 8, 12, 16]
+    assert folder.read("result.json")["accuracy"] == 100
+    models.SmallCNN((3, 8, 8), 2).load_state_dict(model_in(path))
+
+    written = {file: file.read_bytes() for file in path.iterdir()}
+    assert "already finished" in succeeds("train", path / "config.toml")
+    assert "another run, with seed = 0, not 1" in fails(
+        "train", path / "config.toml", "--seed=1", "--out", path
+    )
+    assert "not a run" in fails("train", path / "config.toml", "--out", own["root"])
+    assert {file: file.read_bytes() for file in path.iterdir()} == written
+
+
+def test_a_private_run_prints_its_guarantee_and_saves_alignments(own, tmp_path):
+    private = {"privacy": "record", "epsilon": 5, "batch_size": 99, "out": "run"}
+    assert "ε = 5 at δ = 1e-05 for each record" in succeeds("train", *flags(own | SERVER | private))
+    saved = safetensors.torch.load_file(tmp_path / "run" / "alignments.safetensors")
+    federated.Alignment(3).load_state_dict({k[2:]: v for k, v in saved.items() if k[0] == "2"})
+    assert len(list((tmp_path / "run").rglob("ledger.pt"))) == 3
+
+
+@pytest.mark.parametrize("settings", [GOSSIP, {**GOSSIP, "method": "KLAdam"}, SERVER])
+def test_an_interrupted_run_resumes_exactly(settings, own, tmp_path):
+    config = parse(own | settings)
+    whole, broken = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "broken")
+    train(config, whole)
+    for last in (3, whole.metrics()[-1]["step"] - 2, whole.metrics()[-1]["step"]):
+
+        def interrupt(done, *_, last=last):
+            if done >= last:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            train(config, broken, interrupt)
+    train(config, broken)
+    torch.testing.assert_close(model_in(broken.path), model_in(whole.path), atol=0, rtol=0)
+    assert [line["step"] for line in broken.metrics()] == [line["step"] for line in whole.metrics()]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_real_signal_and_a_second_process(how, own, tmp_path):
+    arguments = ["train", *flags(own | GOSSIP | {"epochs": 150, "evaluations": 40})]
+    command = [sys.executable, "-m", "fastkl", *arguments, "--out=broken"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        while len(RunFolder(tmp_path / "broken").metrics()) < 2:
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        refusal = fails(*arguments, "--out=broken")
+        process.send_signal(how)
+        process.send_signal(signal.SIGCONT)
+        assert ("same command" in process.stderr.read()) == (how == signal.SIGINT)
+    assert "another process is training" in refusal
+    assert "step 10/" not in succeeds(*arguments, "--out=broken")
+    succeeds(*arguments, "--out=whole")
+    torch.testing.assert_close(
+        model_in(tmp_path / "broken"), model_in(tmp_path / "whole"), atol=0, rtol=0
+    )
+
+
+def test_changed_images_are_not_resumed_on(own, tmp_path):
+    config, folder = parse(own | GOSSIP), RunFolder(tmp_path / "run")
+    with folder.claimed(config, {"clients": []}):
+        pass
+    with pytest.raises(ValueError, match="have changed since"):
+        train(config, folder)
+
+
+@pytest.mark.parametrize("settings", [{**GOSSIP, "model": "mine:network"}, SERVER])
+def test_torchrun_gives_the_simulations_model(settings, own, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("from fastkl.models import mlp as network\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    arguments = "train", *flags(own | settings | {"clients": 2})
+    succeeds(*arguments, "--out=simulated")
+    torchrun(tmp_path, "--nproc-per-node=2", "-m", "fastkl", *arguments, "--out=launched")
+    torch.testing.assert_close(model_in(tmp_path / "launched"), model_in(tmp_path / "simulated"))
+    found, expected = (
+        json.loads((tmp_path / n / "result.json").read_text()) for n in ("launched", "simulated")
+    )
+    for name in {"loss", "accuracy", "consensus_error", "disparity_after"} & set(expected):
+        assert found[name] == pytest.approx(expected[name], rel=1e-3)
+
+
+def test_real_sites_with_masks(tmp_path):
+    for site, count in (("north", 20), ("south", 10)):
+        write_masks(tmp_path / "sites" / site, count)
+    settings = {"data": "sites", "root": tmp_path / "sites", "size": 16, "model": "small-unet"}
+    succeeds("train", *flags(settings), "--batch-size=4", "--epochs=15", "--out", tmp_path / "run")
+    result = RunFolder(tmp_path / "run").read("result.json")
+    assert len(result["clients"]) == 2
+    assert result["dice"] > result["iou"] > 0.7
+
+
+def test_a_run_that_diverges_says_so(own):
+    assert "diverged" in fails("train", *flags(own | GOSSIP), "--method=GossipSGD", "--lr=1e30")
+
+
+def test_data_is_held_once_and_corrupted_by_client(own):
+    clean = sites.prepare(parse(own | {"clients": 4, "alpha": 100.0}))
+    degraded = sites.prepare(parse(own | {"clients": 4, "alpha": 100.0, "jpeg_clients": 1}))
+    for prepared in (clean, degraded):
+        assert len({share.images.pixels.data_ptr() for share in prepared.train}) == 1
+    moved = [
+        float((a[:][0] - b[:][0]).abs().max())
+        for a, b in zip(clean.train, degraded.train, strict=True)
+    ]
+    assert moved[0] > 0.1 > 0.002 > max(moved[1:])
+
+
+def test_a_clients_test_images_have_its_classes(own):
+    prepared = sites.prepare(parse(own | {"clients": 2, "alpha": 1e-3, "seed": 1}))
+    for train_share, test_share in zip(prepared.train, prepared.test, strict=True):
+        assert set(test_share[:][1].tolist()) <= set(train_share[:][1].tolist())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch = 3", "epoch: there is no such setting. The nearest is 'epochs'"),
+        ("method = 'kladam'", "The nearest is 'KLAdam'"),
+        ("model = 'resnet-50'", "The nearest is 'resnet50'"),
+        ("lr = -1", "lr: it should be greater than 0, not -1"),
+        ("lr = nan", "lr: it should be a finite number"),
+        ("epochs = '3'", "epochs: it should be a valid integer, not '3'"),
+        ("[train]\nepochs = 3", "in no table"),
+        ("epochs = ", "is not TOML"),
+        ("privacy = 'record'\nepsilon = 1", "privacy is for FedAlign"),
+        ("method = 'FedAvg'\nepsilon = 1", "epsilon does nothing unless"),
+        ("method = 'FedAvg'\nprivacy = 'record'", "needs epsilon"),
+        ("model = 'absent:network'", "can't import the model"),
+        ("model = 'small-unet'", "but the data needs (2, 2)"),
+        ("clients = 100", "too few for 100 clients"),
+        ("graph = 'exponential'", "CorrectedAdam is stable only"),
+        ("method = 'FedRDN'\nprivacy = 'record'\nepsilon = 1", "shares exact statistics"),
+    ],
+)
+def test_a_bad_setting_is_named_and_leaves_no_run(text, message, own, tmp_path):
+    (tmp_path / "run.toml").write_text(text)
+    assert message in fails("train", "run.toml", *flags(own), "--out=run")
+    assert not RunFolder(tmp_path / "run").exists
+
+
+def test_info_says_why_a_back_end_is_missing():
+    output = succeeds("info")
+    assert "cpu back end for optimizers     available" in output
+    assert (
+        "triton back end for optimizers  not available: " in output
+    ) != torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("settings", [GOSSIP, SERVER])
+def test_mixed_precision_learns(settings, own, tmp_path, monkeypatch):
+    plain = Job.of
+    monkeypatch.setattr(
+        Job, "of", lambda config: dataclasses.replace(plain(config), autocast=torch.bfloat16)
+    )
+    train(parse(own | settings | {"alpha": 100.0}), folder := RunFolder(tmp_path / "run"))
+    assert folder.metrics()[-1]["loss"] < folder.metrics()[0]["loss"]
+    assert {tensor.dtype for tensor in model_in(folder.path).values()} == {torch.float32}
