@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCH_BIN := $(VENV)-bench/bin
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sanitize gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/fastkl demo
@@ -16,12 +18,36 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed
-	$(BIN)/python -m pytest benchmarks
+bench: $(VENV)-bench/installed
+	$(BENCH_BIN)/python -m pytest benchmarks --benchmark-quiet --table build/benchmarks.md
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+# The kernels' tests, on a build of its own under AddressSanitizer and UBSan.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(VENV)/installed
+	NVCC= CXXFLAGS='-O1 $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
+		$(BIN)/python setup.py --quiet build --force --build-base build/sanitize --build-lib build/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -P -m pytest -o pythonpath='build/sanitized .' \
+		-q --capture=sys -k 'not interpreted and not reference- and not cuda' \
+		tests/ops/test_agreement.py tests/ops/test_aggregate.py tests/ops/test_bounds.py \
+		tests/optim/test_drop_in.py tests/optim/test_bad_input.py tests/privacy/test_mechanisms.py
 
-$(VENV)/installed: pyproject.toml setup.py $(wildcard csrc/*) | $(BIN)/python
+# It installs nothing: $(PYTHON) must have torch, triton, numpy, setuptools, pybind11, ninja, pytest
+# and pytest-benchmark.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
+	$(PYTHON) setup.py --quiet egg_info build_ext --inplace
+	$(PYTHON) -m benchmarks.gpu_check
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+
+$(VENV)/installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@
+
+# Apart from the other, since Flower holds several packages at older versions.
+$(VENV)-bench/installed: $(SOURCES) | $(BENCH_BIN)/python
+	$(BENCH_BIN)/python -m pip install --editable '.[bench]'
 	touch $@

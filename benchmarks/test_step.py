@@ -1,89 +1,82 @@
-"""A step at ResNet-50's shapes with two neighbours, beside fused Adam with no mixing at all."""
+"""One client's optimizer step, beside its peers."""
 
-import statistics
-import time
+import importlib.util
 
 import pytest
 import torch
-from torchvision.models import resnet50
 
-import fastkl
-from benchmarks.in_place import InPlaceKLAdam
-from fastkl.optim import gossip
+from benchmarks import one_client, timing
+from benchmarks.compiled import compiled_step
+from benchmarks.one_client import RULES, Case
+from benchmarks.shapes import MODELS
+from benchmarks.torch_rules import TorchRule
 
-CLIENTS, SAMPLES, ROUNDS = 3, 1000, 16
-RULES = {
-    "KLAdam": (fastkl.KLAdam, {}),
-    "KLAdam natural": (fastkl.KLAdam, {"geometry": "natural"}),
-    "KLAdam bfloat16 messages": (fastkl.KLAdam, {"message_dtype": torch.bfloat16}),
-    "KLAdam means only": (fastkl.KLAdam, {"precision_every": 10**9}),
-    "KLAdam alone": (fastkl.KLAdam, {"peer": None}),
-    "CorrectedAdam": (fastkl.CorrectedAdam, {}),
-    "QGM": (fastkl.QGM, {}),
-    "GossipSGD": (fastkl.GossipSGD, {}),
-    "GradientTracking": (fastkl.GradientTracking, {}),
+OTHER_MODELS = [model for model in MODELS if model != "ResNet-50"]
+OURS = "KLAdam", "CorrectedAdam"
+TABLES = {
+    "ResNet-50": [
+        Case("KLAdam", degree=0),
+        *(Case(rule) for rule in RULES),
+        *(Case(rule, degree=degree) for rule in OURS for degree in (1, 8)),
+    ],
+    "Other forms of ResNet-50": [
+        *(Case(rule, form="bfloat16 messages") for rule in (*OURS, "KLAdam means only")),
+        *(
+            Case("KLAdam", degree=d, form=form)
+            for form in ("bfloat16", "channels-last")
+            for d in (0, 2)
+        ),
+    ],
+    "Other models": [
+        *(Case("KLAdam", model, 0) for model in OTHER_MODELS if model != "240M"),
+        *(Case("KLAdam", model, 0, "bfloat16") for model in ("100k", "2,000 tiny")),
+        *(Case(rule, model) for rule in OURS for model in OTHER_MODELS),
+    ],
 }
+# CorrectedAdam sends its second moment in one round of this many.
+PERIOD = 8
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gradients(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    with torch.device("meta"):
-        shapes = [param.shape for param in resnet50(num_classes=100).parameters()]
-    torch.manual_seed(0)
-    return [[torch.randn(s, device=request.param) for s in shapes] for _ in range(CLIENTS)]
+def peers_of(case, ours, params, passes):
+    peers = {"fused Adam": torch.optim.Adam(params, lr=1e-6, fused=True).step}
+    if case.model == "240M":
+        return peers  # The others' state would not fit 24 GB.
+    if not case.degree:
+        peers["in-place"] = torch.optim.Adam(params, lr=1e-6, foreach=False).step
+        peers["foreach"] = torch.optim.Adam(params, lr=1e-6, foreach=True).step
+    elif case.form == "float32" and case.rule.startswith(OURS):
+        peers |= {"in-place": TorchRule(ours, False), "foreach": TorchRule(ours, True)}
+    if case.model == "ResNet-50" and case.form in ("float32", "bfloat16 messages"):
+        peers["compiled"] = compiled_step(passes)
+    if case.degree and case.form == "float32" and importlib.util.find_spec("decent_dp"):
+        from decent_dp.optim import AccumAdamW
+
+        theirs = AccumAdamW(params, lr=1e-6)
+        # A check of torch's that it calls by an older name.
+        theirs._cuda_graph_capture_health_check = lambda: None
+        peers["Decent-DP"] = theirs.step
+    return peers
 
 
-def parameters(gradients):
-    clients = [[torch.full_like(g, 0.1, requires_grad=True) for g in own] for own in gradients]
-    for params, own in zip(clients, gradients, strict=True):
-        for param, gradient in zip(params, own, strict=True):
-            param.grad = gradient
-    return clients
-
-
-def seconds(optimizers):
-    start = time.perf_counter()
-    for optimizer in optimizers:
-        optimizer.step()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / CLIENTS
-
-
-@pytest.mark.parametrize("name", RULES)
-def test_step(name, gradients, benchmark, report, monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 0)
-    rule, options = RULES[name]
-    peers = fastkl.simulate(fastkl.topology.ring(CLIENTS), [SAMPLES] * CLIENTS)
-    ours = [
-        rule(params, lr=1e-3, **{"peer": peer, **options})
-        for params, peer in zip(parameters(gradients), peers, strict=True)
-    ]
-    rivals = {"fused Adam": [torch.optim.Adam(p, fused=True) for p in parameters(gradients)]}
-    if name in ("KLAdam", "KLAdam natural"):
-        twins = rivals["in-place torch"] = [
-            InPlaceKLAdam(params, ours[0].geometry, SAMPLES * CLIENTS, 1e-3)
-            for params in parameters(gradients)
-        ]
-        for twin in twins:
-            twin.neighbours = [other for other in twins if other is not twin]
-    times = {rival: [] for rival in rivals}
-    own = []
-
-    def time_rivals():
-        for rival, optimizers in rivals.items():
-            times[rival].append(seconds(optimizers))
-
-    benchmark.pedantic(
-        lambda: own.append(seconds(ours)), setup=time_rivals, rounds=ROUNDS, warmup_rounds=3
-    )
-    if "in-place torch" in rivals:
-        torch.testing.assert_close(ours[0].param_groups[0]["params"], twins[0].params)
-    line = f"{name:25} {ours[0].backend:7}{1000 * statistics.median(own[-ROUNDS:]):6.1f} ms"
-    for rival, theirs in times.items():
-        ratios = [a / b for a, b in zip(own, theirs, strict=True)][-ROUNDS:]
-        benchmark.extra_info[rival] = ratio = statistics.median(ratios)
-        line += f"  {ratio:.2f}× {rival} ({1000 * statistics.median(theirs[-ROUNDS:]):.1f} ms)"
-    report(line)
+@pytest.mark.parametrize(
+    ("table", "case"),
+    [
+        pytest.param(t, case, id="-".join(map(str, case)))
+        for t, cases in TABLES.items()
+        for case in cases
+    ],
+)
+def test_step(table, case, device, copy, benchmark, report):
+    params = one_client.parameters(case, device)
+    ours = one_client.optimizer(case, params)
+    passes = one_client.passes_of_steps(ours, PERIOD)
+    moved = sum(map(one_client.bytes_moved, passes)) / PERIOD
+    peers = {"copy": copy, **peers_of(case, ours, params, passes[: len(passes) // PERIOD])}
+    seconds, ratios = timing.interleaved(benchmark, ours.step, peers)
+    assert all(param.isfinite().all() for param in params)
+    row = {"Step": case.rule, "Degree": str(case.degree or "alone")}
+    if table != "ResNet-50":
+        row |= {"Form": case.form} | ({"Model": case.model} if table == "Other models" else {})
+    vector = 4 * sum(param.numel() for param in params)
+    row |= {"Vectors": f"{moved / vector:.3g}", **timing.bandwidth(moved, seconds, ratios)}
+    report(table, row | {name: f"{ratio:.2f}" for name, ratio in ratios.items()})

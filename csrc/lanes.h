@@ -1,7 +1,7 @@
-// What a rule sees: one SIMD vector of a parameter, its state, and the messages about it.
+// What a rule sees: a few SIMD vectors of a parameter, its state, and the messages about it.
 #pragma once
 
-#include "simd.h"
+#include "pack.h"
 
 namespace fastkl::FASTKL_ISA {
 
@@ -19,9 +19,9 @@ struct BFloat16Wire : BFloat16 {
 };
 
 // Weighted sums over the neighbours.
-template <class V>
+template <class T, class V>
 struct Sums {
-  V taken;          // Σ w
+  T taken;          // Σ w
   V pull;           // Σ w δ, with δ = q(xⱼ) − q(xᵢ)
   V first, second;  // Σ w of the rule's own two terms
 };
@@ -31,11 +31,11 @@ struct Terms {
   V first, second;
 };
 
-template <class T, class Wire>
+template <class T, class Wire, int N>
 struct Lanes {
-  using V = Vector<T>;
+  using V = Pack<Vector<T>, N>;
   using Stored = typename Wire::Stored;
-  using Packed = decltype(Wire::narrow(V{}));
+  using Packed = Pack<decltype(Wire::narrow(Vector<T>{})), N>;
 
   int64_t at = 0;  // in a flat vector
   V x{}, g{};
@@ -50,14 +50,14 @@ struct Lanes {
   }
 
   FASTKL_INLINE bool has(int state) const { return pass.state[state]; }
-  FASTKL_INLINE V get(int state) const { return load<V>(pass.state[state] + at * sizeof(T)); }
+  FASTKL_INLINE V get(int state) const { return V::at(pass.state[state] + at * sizeof(T)); }
   FASTKL_INLINE void set(int state, V value) {
-    if (!frozen) store(pass.state[state] + at * sizeof(T), value);
+    if (!frozen) value.write(pass.state[state] + at * sizeof(T));
   }
 
   FASTKL_INLINE bool hears_moments() const { return pass.own_moment; }
   FASTKL_INLINE V own_moment() const { return read(pass.own_moment, at); }
-  static FASTKL_INLINE V sent(V value) { return Wire::round(value); }
+  static FASTKL_INLINE V sent(V value) { return value.template map<Wire::round>(); }
 
   FASTKL_INLINE V pull(V value) const {
     const V own = sent(value);
@@ -71,9 +71,9 @@ struct Lanes {
 
   // `terms` maps a neighbour's δ and moment to Terms.
   template <class Function>
-  FASTKL_INLINE Sums<V> sums(Function terms) const {
+  FASTKL_INLINE Sums<T, V> sums(Function terms) const {
     const V own = sent(x);
-    Sums<V> sums{};
+    Sums<T, V> sums{};
     for (int64_t j = 0; j < pass.degree; ++j) {
       const Neighbour& neighbour = pass.neighbours[j];
       const T weight = neighbour.weight;
@@ -93,19 +93,8 @@ struct Lanes {
   FASTKL_INLINE bool publishes_moment() const { return pass.outbox_moment; }
   FASTKL_INLINE void publish_moment(V value) { write(moment_to, value); }
 
-  // There are more streams than the processor's own prefetcher keeps up with.
-  FASTKL_INLINE void prefetch() const {
-    for (int k = 0; k < kMostStateVectors && pass.state[k]; ++k) {
-      prefetch_ahead(pass.state[k] + at * sizeof(T));
-    }
-    for (int64_t j = 0; j < pass.degree; ++j) {
-      prefetch_ahead(pass.neighbours[j].main + at * sizeof(Stored));
-      if (pass.own_moment) prefetch_ahead(pass.neighbours[j].moment + at * sizeof(Stored));
-    }
-  }
-
   FASTKL_INLINE bool published_finite(int lanes) const {
-    const V seen = poison;
+    const Vector<T> seen = poison;
     for (int lane = 0; lane < lanes; ++lane) {
       if (seen[lane] != 0) return false;
     }
@@ -115,15 +104,15 @@ struct Lanes {
  private:
   Pass pass;  // a copy, so that the compiler knows that no store changes it
   const bool frozen;
-  V poison{};  // NaN in the lanes that published something not finite
+  Vector<T> poison{};  // NaN in the lanes that published something not finite
 
   static FASTKL_INLINE V read(const char* message, int64_t index) {
-    return Wire::widen(load<Packed>(message + index * sizeof(Stored)));
+    return Packed::at(message + index * sizeof(Stored)).template map<Wire::widen>();
   }
 
   FASTKL_INLINE void write(Stored* to, V value) {
-    poison += Wire::round(value) * T(0);
-    store(to, Wire::narrow(value));
+    for (const Vector<T>& part : sent(value).parts) poison += part * T(0);
+    value.template map<Wire::narrow>().write(to);
   }
 };
 

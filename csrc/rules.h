@@ -6,16 +6,17 @@
 
 namespace fastkl::FASTKL_ISA::rules {
 
-#define FASTKL_APPLY                                      \
-  template <class T, class Wire, class V = Vector<T>>     \
-  static FASTKL_INLINE void apply(Lanes<T, Wire>& lanes, const Scalars<T>& s)
+#define FASTKL_APPLY                                    \
+  template <class L, class T, class V = typename L::V> \
+  static FASTKL_INLINE void apply(L& lanes, const Scalars<T>& s)
 
-struct ReadsGradient { static constexpr bool kGradient = true; };
-struct IgnoresGradient { static constexpr bool kGradient = false; };
+struct Rule { static constexpr bool kReadsOwnMoment = false; };
+struct ReadsGradient : Rule { static constexpr bool kGradient = true; };
+struct IgnoresGradient : Rule { static constexpr bool kGradient = false; };
 
 // A weighted mean in difference form, which rounding must not carry below zero.
-template <class V>
-FASTKL_INLINE V mix_positive(V exact, V sent, V taken, V heard) {
+template <class V, class T>
+FASTKL_INLINE V mix_positive(V exact, V sent, T taken, V heard) {
   return max(exact + (heard - taken * sent), heard / 2);
 }
 
@@ -29,11 +30,11 @@ struct Adam : ReadsGradient {
       lanes.x += lanes.pull(lanes.x);
     } else if constexpr (kGeometry == Geometry::kExpectation) {
       const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, delta * delta}; });
-      const V own = 1 / (s.prior + s.samples * s.unbias2_before * v);
+      const V own = reciprocal(s.prior + s.samples * s.unbias2_before * v);
       const V variance = mix_positive(own, lanes.sent(own), sums.taken, sums.first) +
                          max(sums.second - sums.pull * sums.pull, V{});
       const V mean = m * s.unbias1_before;
-      v = max((1 / variance - s.prior) * s.per_sample, mean * mean) * s.bias2_before;
+      v = max((reciprocal(variance) - s.prior) * s.per_sample, mean * mean) * s.bias2_before;
       lanes.x += sums.pull;
     } else {
       const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, other * delta}; });
@@ -52,7 +53,7 @@ struct Adam : ReadsGradient {
     lanes.publish(lanes.x);
     if (kGeometry != Geometry::kEuclidean && lanes.publishes_moment()) {
       const V precision = s.prior + s.samples * s.unbias2 * v;
-      lanes.publish_moment(kGeometry == Geometry::kNatural ? precision : 1 / precision);
+      lanes.publish_moment(kGeometry == Geometry::kNatural ? precision : reciprocal(precision));
     }
   }
 };
@@ -120,8 +121,8 @@ struct TrackStep : IgnoresGradient {
 };
 
 // Updates CorrectedAdam's second moment. Returns its root, and the step that the gradient asks for.
-template <class T, class Wire, class V = Vector<T>>
-FASTKL_INLINE Terms<V> own_step(Lanes<T, Wire>& lanes, const Scalars<T>& s) {
+template <class L, class T, class V = typename L::V>
+FASTKL_INLINE Terms<V> own_step(L& lanes, const Scalars<T>& s) {
   V v = lanes.get(0);
   if (!s.active) return {sqrt(v * s.unbias2), V{}};
   v = s.beta2 * v + s.fresh2 * lanes.g * lanes.g;
@@ -158,6 +159,7 @@ struct CorrectedStep : ReadsGradient {
 };
 
 struct CorrectedMix : IgnoresGradient {
+  static constexpr bool kReadsOwnMoment = true;
   FASTKL_APPLY {
     if (!lanes.hears_moments()) return;
     const V root = lanes.own_moment();

@@ -51,8 +51,8 @@ FASTKL_INLINE To bits(From value) {
 }
 
 // These keep a NaN in their first argument, so that it reaches the check of the message.
-template <class V> FASTKL_INLINE V max(V a, V b) { return a < b ? b : a; }
-template <class V> FASTKL_INLINE V min(V a, V b) { return b < a ? b : a; }
+template <class V> FASTKL_INLINE V max(const V& a, const V& b) { return a < b ? b : a; }
+template <class V> FASTKL_INLINE V min(const V& a, const V& b) { return b < a ? b : a; }
 
 #if defined(__AVX512F__)
 FASTKL_INLINE Floats sqrt(Floats v) { return _mm512_maskz_sqrt_ps(-1, v); }
@@ -68,6 +68,16 @@ FASTKL_INLINE Floats sqrt(Floats v) {
 FASTKL_INLINE Doubles sqrt(Doubles v) {
   for (int lane = 0; lane < kLanes<double>; ++lane) v[lane] = __builtin_sqrt(v[lane]);
   return v;
+}
+#endif
+
+// Division is the slowest of a barycenter's operations. This is within two units in the last place.
+template <class V> FASTKL_INLINE V reciprocal(const V& v) { return 1 / v; }
+#if defined(__AVX512F__)
+FASTKL_INLINE Floats reciprocal(const Floats& v) {
+  const Floats guess = _mm512_maskz_rcp14_ps(-1, v), error = 1 - guess * v;
+  // At 0 and infinity the guess is exact, and its error NaN.
+  return _mm512_mask3_fmadd_ps(guess, error, guess, _mm512_cmp_ps_mask(error, error, _CMP_ORD_Q));
 }
 #endif
 
@@ -122,6 +132,7 @@ struct BFloat16 {
 };
 
 struct Float16 {
+  static FASTKL_INLINE Floats round(Floats value) { return widen(narrow(value)); }
   static FASTKL_INLINE Floats widen(Halves stored) {
 #if defined(__AVX512F__)
     return _mm512_maskz_cvtph_ps(-1, bits<__m256i>(stored));

@@ -16,6 +16,8 @@ struct Span {
   int count;
 };
 
+FASTKL_INLINE int size_of(DType dtype) { return dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2; }
+
 // Calls visit(position in the tile, position in memory) for each element.
 template <class Visit>
 FASTKL_INLINE void walk_over(const Span& span, Visit visit) {
@@ -27,17 +29,21 @@ FASTKL_INLINE void walk_over(const Span& span, Visit visit) {
   const int64_t rank = span.walk[0];
   const auto* dimensions = reinterpret_cast<const Dimension*>(span.walk + 1);
   int64_t index[kMostDimensions], position = 0, rest = span.first;
+  index[0] = 0;
   for (int d = 0; d < rank; ++d) {
     index[d] = rest % dimensions[d].size;
     rest /= dimensions[d].size;
     position += index[d] * dimensions[d].stride;
   }
-  for (int i = 0; i < span.count; ++i) {
-    visit(i, position);
-    for (int d = 0; d < rank; ++d) {
-      position += dimensions[d].stride;
+  const Dimension inner = dimensions[0];
+  int64_t column = index[0], line = position - column * inner.stride;
+  for (int i = 0; i < span.count; column = 0) {
+    const int end = i + min<int64_t>(span.count - i, inner.size - column);
+    for (int64_t at = line + column * inner.stride; i < end; ++i, at += inner.stride) visit(i, at);
+    for (int d = 1; d < rank; ++d) {
+      line += dimensions[d].stride;
       if (++index[d] < dimensions[d].size) break;
-      position -= index[d] * dimensions[d].stride;
+      line -= index[d] * dimensions[d].stride;
       index[d] = 0;
     }
   }
@@ -73,17 +79,24 @@ FASTKL_INLINE void store_from_floats(T* to, Floats values) {
   std::memcpy(to, &run, sizeof run);
 }
 
+// Null unless the span's 16-bit elements lie in order, and fill whole vectors.
+FASTKL_INLINE uint16_t* as_array(const Span& span) {
+  const bool whole = !span.walk && span.count % kAlignment == 0;
+  return whole ? reinterpret_cast<uint16_t*>(span.data) + span.first : nullptr;
+}
+
 // With a residual, adds back what the last rounding took.
 template <class Half, class T>
 void gather_halves(const Span& span, T* tile, const T* residual) {
-  uint16_t stored[kTile];
-  gather_as<uint16_t>(span, stored);
+  uint16_t copied[kTile];
+  const uint16_t* stored = as_array(span);
+  if (!stored) gather_as<uint16_t>(span, copied), stored = copied;
   for (int i = 0; i < padded(span.count); i += kLanes<float>) {
     Floats value = Half::widen(load<Halves>(stored + i));
     if (residual) {
       const Floats exact = value + load_as_floats(residual + i);
       // A residual that would round to another weight belongs to one since overwritten.
-      value = Half::widen(Half::narrow(exact)) == value ? exact : value;
+      value = Half::round(exact) == value ? exact : value;
     }
     store_from_floats(tile + i, value);
   }
@@ -91,14 +104,14 @@ void gather_halves(const Span& span, T* tile, const T* residual) {
 
 template <class Half, class T>
 void scatter_halves(const Span& span, const T* tile, T* residual) {
-  uint16_t stored[kTile];
+  uint16_t copied[kTile];
+  uint16_t* const stored = as_array(span) ? as_array(span) : copied;
   for (int i = 0; i < padded(span.count); i += kLanes<float>) {
     const Floats exact = load_as_floats(tile + i);
-    const Halves rounded = Half::narrow(exact);
-    store(stored + i, rounded);
-    store_from_floats(residual + i, exact - Half::widen(rounded));
+    store(stored + i, Half::narrow(exact));
+    store_from_floats(residual + i, exact - Half::round(exact));
   }
-  scatter_as<uint16_t>(span, stored);
+  if (stored == copied) scatter_as<uint16_t>(span, copied);
 }
 
 template <class T>

@@ -1,6 +1,7 @@
 // The driver: shares the flat range out to threads, and feeds each rule whole SIMD vectors.
 #include <cstring>
 
+#include "prefetch.h"
 #include "rules.h"
 #include "staging.h"
 
@@ -17,6 +18,7 @@ constexpr int64_t kElementsPerThread = 1 << 15;
 constexpr int64_t kPastCacheFrom = 1 << 20;
 // Messages are gathered in cache and written this many elements at a time.
 constexpr int kBurst = 64;
+constexpr int kSideBySide = 2;
 // Bounds a run, so that its count fits an int.
 constexpr int64_t kLongestRun = 1 << 20;
 
@@ -24,7 +26,6 @@ template <class T> constexpr DType kDType = sizeof(T) == 8 ? kFloat64 : kFloat32
 
 template <class Rule, class T, class Wire>
 class Driver {
-  using V = Vector<T>;
   using Stored = typename Wire::Stored;
 
  public:
@@ -43,7 +44,7 @@ class Driver {
     finite = run_share(0, 1);
 #endif
     if (!finite) {
-      const auto one = Wire::narrow(V{} + 1);
+      const auto one = Wire::narrow(Vector<T>{} + 1);
       std::memcpy(pass.outbox, &one, sizeof(Stored));
     }
     if (Rule::kGradient) {
@@ -69,8 +70,11 @@ class Driver {
     bool finite = true;
     for (int64_t r = 0; r < pass.row_count; ++r) {
       const Row& row = pass.rows[r];
-      const int64_t first = max<int64_t>(0, begin - row.offset);
-      const int64_t last = min(row.count, end - row.offset);
+      // Whole tiles of the row, so that an element takes the same path for any thread count.
+      const auto cut = [&](int64_t at) {
+        return min(row.count, (max<int64_t>(0, at - row.offset) + kTile - 1) / kTile * kTile);
+      };
+      const int64_t first = cut(begin), last = cut(end);
       if (first >= last) continue;
       const double after = double(steps[r]) + (Rule::kGradient && active(row));
       const Scalars<T> scalars(pass.settings[row.group], pass.loss_scale, steps[r], after,
@@ -93,7 +97,8 @@ class Driver {
     alignas(64) T x_tile[kTile], g_tile[kTile];
     bool finite = true;
     while (first < last) {
-      const int64_t whole = (last - first) / kAlignment * kAlignment;
+      const int64_t unit = last - first >= kBurst ? kBurst : kAlignment;
+      const int64_t whole = (last - first) / unit * unit;
       const int count = whole ? min(whole, x_in_place && g_in_place ? kLongestRun : kTile)
                               : last - first;
       const Span x_span = span(row.param, row.param_dtype, row.param_walk, first, count);
@@ -112,11 +117,29 @@ class Driver {
         gather<T>(span(row.grad, row.grad_dtype, row.grad_walk, first, count), g_tile, nullptr);
         g = g_tile;
       }
-      finite &= apply(row.frozen, scalars, x, g, row.offset + first, count);
+      const Prefetcher next = prefetcher(row, first, x == x_tile, g);
+      const auto apply = count % kBurst ? &Driver::apply<1> : &Driver::apply<kSideBySide>;
+      finite &= (this->*apply)(row.frozen, scalars, x, g, next, row.offset + first, count);
       if (x == x_tile && !row.frozen) scatter(x_span, x_tile, residual);
       first += count;
     }
     return finite;
+  }
+
+  FASTKL_INLINE Prefetcher prefetcher(const Row& row, int64_t first, bool staged, bool gradient) const {
+    Prefetcher next;
+    // A staged tile has been read already. A channels-last tensor is out of order only nearby.
+    const int64_t at = row.offset + first, later = row.param_walk ? 8 * kTile : staged * kTile;
+    next.follow(row.param, size_of(row.param_dtype), first + later);
+    if (gradient) next.follow(row.grad, size_of(row.grad_dtype), first + later);
+    if (staged) next.follow(pass.residual, sizeof(T), at + kTile);
+    for (const char* vector : pass.state) next.follow(vector, sizeof(T), at);
+    if (Rule::kReadsOwnMoment) next.follow(pass.own_moment, sizeof(Stored), at);
+    for (int64_t j = 0; j < pass.degree; ++j) {
+      next.follow(pass.neighbours[j].main, sizeof(Stored), kHeader + at);
+      next.follow(pass.neighbours[j].moment, sizeof(Stored), at);
+    }
+    return next;
   }
 
   Span span(const char* data, DType dtype, int64_t walk, int64_t first, int count) const {
@@ -127,34 +150,35 @@ class Driver {
     const int bytes = padded(length) * sizeof(Stored);
     if (past_cache) {
       copy_past_cache(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(burst), bytes);
+    } else if (length == kBurst) {
+      std::memcpy(to, burst, kBurst * sizeof(Stored));  // Far faster when its size is known.
     } else {
       std::memcpy(to, burst, bytes);
     }
   }
 
+  template <int N>
   __attribute__((noinline)) bool apply(bool frozen, const Scalars<T> scalars, T* x, const T* g,
-                                       int64_t at, int count) const {
-    Lanes<T, Wire> lanes(pass, frozen);
+                                       const Prefetcher& next, int64_t at, int count) const {
+    using V = Pack<Vector<T>, N>;
+    Lanes<T, Wire, N> lanes(pass, frozen);
     const bool tail = count < kAlignment, past_cache = size >= kPastCacheFrom;
     Stored* const main = reinterpret_cast<Stored*>(pass.outbox);
     Stored* const moment = reinterpret_cast<Stored*>(pass.outbox_moment);
-    alignas(64) Stored bursts[2][kBurst] = {};
+    alignas(64) Stored bursts[2][kBurst];
+    if (tail) std::memset(bursts, 0, sizeof bursts);
     bool finite = true;
     for (int start = 0; start < count; start += kBurst) {
       const int length = min(kBurst, count - start);
-      for (int i = start; i < start + length; i += kLanes<T>) {
+      for (int i = start; i < start + length; i += N * kLanes<T>) {
         lanes.at = at + i;
-        if (i * sizeof(T) % 64 == 0) {
-          lanes.prefetch();
-          prefetch_ahead(x + i);
-          if (g) prefetch_ahead(g + i);
-        }
+        if (N > 1 && i % 16 == 0) next.ahead_of<N * kLanes<T>>(i);
         lanes.main_to = bursts[0] + (i - start);
         lanes.moment_to = bursts[1] + (i - start);
-        lanes.x = load<V>(x + i);
-        if (g) lanes.g = load<V>(g + i) * scalars.gain;
+        lanes.x = V::at(x + i);
+        if (g) lanes.g = V::at(g + i) * scalars.gain;
         Rule::apply(lanes, scalars);
-        store(x + i, lanes.x);
+        lanes.x.write(x + i);
         // Lanes past a tensor's end hold padding, which may be anything.
         if (tail) finite &= lanes.published_finite(min(kLanes<T>, count - i));
       }

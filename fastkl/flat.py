@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ ALIGNMENT = 16
 
 HEADER = 32
 """Elements before a message's main vector. The first is 1 if the message is not finite."""
+
+_CACHE_LINE = 64
 
 
 class Layout:
@@ -56,3 +59,14 @@ class Message(NamedTuple):
 def state_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     """The dtype of state and arithmetic: float32, or float64 if any parameter is."""
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+
+
+def zeros(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A flat buffer. On a CPU its memory is NumPy's, which torch can't resize under a kernel."""
+    with torch.inference_mode(False):
+        if device.type != "cpu" or not length:
+            return torch.zeros(length, dtype=dtype, device=device)
+        size = length * dtype.itemsize
+        memory = np.zeros(size + _CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE
+        return torch.from_numpy(memory[start : start + size]).view(dtype)

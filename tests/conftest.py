@@ -14,7 +14,14 @@ class Target(NamedTuple):
     device: str
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="i/n runs every nth test, from the ith")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, every = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[first::every]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastkl.comm.peer import Exchange, Letter, PeerError
 from fastkl.comm.wire import Wire, mark
-from fastkl.flat import HEADER, Message
+from fastkl.flat import HEADER, Message, zeros
 
 _DTYPES = torch.uint8, torch.float32, torch.float64, torch.bfloat16
 _LETTERS_HELD = 2
@@ -225,7 +225,7 @@ class Link:
         for index, (buffer, _) in enumerate(self._spare):
             if (len(buffer), buffer.dtype, buffer.device) == (length, dtype, device):
                 return self._spare.pop(index)
-        buffer = torch.empty(length, dtype=dtype, device=device)
+        buffer = zeros(length, dtype, device)
         return buffer, mark(buffer)
 
 

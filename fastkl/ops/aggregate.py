@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastkl import _C
 from fastkl.ops.noise import Noise
-from fastkl.ops.table import upload
+from fastkl.ops.table import has_storage_for
+from fastkl.ops.uploads import upload
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -58,8 +59,7 @@ def _table(vectors: Sequence[Tensor], like: Tensor) -> Tensor:
             or (vector.dtype, vector.shape, vector.device) != (like.dtype, like.shape, like.device)
             or not vector.is_contiguous()
             or vector.data_ptr() % vector.itemsize
-            or vector.untyped_storage().nbytes() < vector.nbytes
-            or (vector.numel() and not vector.data_ptr())
+            or not has_storage_for(vector, vector.nbytes)
         ):
             raise ValueError("the kernels need dense vectors of one dtype, length and device")
     return upload(np.array([v.data_ptr() for v in vectors], dtype=np.int64), like.device)

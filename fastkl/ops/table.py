@@ -1,5 +1,7 @@
 """The pointer table through which kernels reach parameters and gradients where torch put them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,6 +39,9 @@ class Table:
             rows.append([0, 0, *place, tensors.frozen[index], *walk_starts, *codes])
         self.rows = np.array(rows, dtype=np.int64).reshape(-1, GRAD_DTYPE + 1)
         self.walks = np.array(walks, dtype=np.int64)
+        self._reaches = [
+            [_reach(tensor) for tensor in each] for each in (tensors.params, work.grads)
+        ]
         self._addresses: tuple[list[int], list[int]] | None = None
 
     def refresh(self, work: Pass) -> None:
@@ -47,13 +52,18 @@ class Table:
         )
         if addresses == self._addresses:
             return
-        self._addresses = None
+        known, self._addresses = self._addresses, None
+        for column, tensors in enumerate((work.tensors.params, work.grads)):
+            if known is None or known[column] != addresses[column]:
+                self._check_storage(tensors, self._reaches[column])
         self.rows[:, PARAM], self.rows[:, GRAD] = addresses
-        if 0 in addresses[0] or _NOWHERE in addresses[1]:
-            absent = (self.rows[:, PARAM] == 0) | (self.rows[:, GRAD] == _NOWHERE)
-            for index in np.flatnonzero(absent & (self.rows[:, COUNT] > 0)):
-                raise ValueError(f"parameter {index} or its gradient has no storage")
         self._addresses = addresses
+
+    def _check_storage(self, tensors: Sequence[Tensor | None], reaches: list[int]) -> None:
+        """A storage that is resized moves, so only tensors at new addresses need this."""
+        for index, (tensor, bytes) in enumerate(zip(tensors, reaches, strict=True)):
+            if tensor is not None and not has_storage_for(tensor, bytes):
+                raise ValueError(f"parameter {index} or its gradient has no storage, or too little")
 
 
 def _append_walk(tensor: Tensor, walks: list[int]) -> int:
@@ -74,7 +84,17 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, a copy is queued on the stream and the host does not wait for it."""
-    host = torch.from_numpy(array.copy())
-    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+def _reach(tensor: Tensor | None) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor is None or not tensor.numel():
+        return 0
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (steps + 1) * tensor.itemsize
+
+
+def has_storage_for(tensor: Tensor, bytes: int) -> bool:
+    """`untyped_storage().resize_()` can take memory from under a tensor."""
+    storage = tensor.untyped_storage()
+    return not bytes or 0 < tensor.data_ptr() <= storage.data_ptr() + storage.nbytes() - bytes

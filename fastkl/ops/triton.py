@@ -1,6 +1,5 @@
 """The triton back end: one launch per dtype, and nothing that waits for the device."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -10,14 +9,13 @@ from fastkl_kernels import memory, rules, scalars
 from fastkl_kernels.driver import step_kernel
 from torch import Tensor
 
-from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address, upload
+from fastkl.ops import tuning
+from fastkl.ops.table import COUNT, GRAD_DTYPE, PARAM_DTYPE, Table, address
+from fastkl.ops.uploads import CAPTURES, Uploader, upload
 from fastkl.ops.work import Pass
 
-BLOCK = 1024
-LAUNCH = {"num_warps": 4, "maxnreg": 255}
-"""Eight elements a thread, so that 16-bit tensors too are read 128 bits at a time. Left to choose
-its own limit on registers, ptxas spills a few."""
-
+_MOST_REGISTERS = 255
+"""Left to choose its own limit, ptxas spills a few."""
 _CODES = tl.float32, tl.float64, tl.bfloat16, tl.float16
 _WIRES = {torch.float32: tl.float32, torch.float64: tl.float64, torch.bfloat16: tl.bfloat16}
 
@@ -35,7 +33,7 @@ class _Plan:
     """The pointer table on the device, and each launch's list of blocks."""
 
     def __init__(self, work: Pass, device: torch.device) -> None:
-        self.table = Table(work)
+        self.table, self.blocks = Table(work), tuning.blocks_for(device)
         self.walks = upload(self.table.walks, device)
         self.tickets = torch.zeros(len(self.table.rows), dtype=torch.int32, device=device)
         self.launches: list[tuple[Tensor, int, int]] = []
@@ -43,7 +41,7 @@ class _Plan:
         for param, grad in np.unique(dtypes, axis=0).tolist():
             members = np.flatnonzero((dtypes == (param, grad)).all(1))
             # An empty tensor gets a block too, to count its step.
-            counts = np.maximum(1, -(-self.table.rows[members, COUNT] // BLOCK))
+            counts = np.maximum(1, -(-self.table.rows[members, COUNT] // self.blocks.elements))
             within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
             blocks = np.stack([np.repeat(members, counts), within], 1)
             self.launches.append((upload(blocks, device), param, grad))
@@ -55,24 +53,27 @@ def run(work: Pass) -> None:
     guard: Any = np.errstate(all="ignore") if device.type == "cpu" else torch.cuda.device(device)
     with guard:
         for arguments in launches(work):
-            step_kernel[(len(arguments["blocks"]),)](**arguments, **LAUNCH)
+            step_kernel[(len(arguments["blocks"]),)](**arguments)
     torch.autograd.graph.increment_version(work.tensors.params)
 
 
 def launches(work: Pass) -> list[dict[str, Any]]:
-    """The kernel's arguments, once for each pair of parameter and gradient dtypes."""
+    """The kernel's arguments and options, once for each pair of parameter and gradient dtypes."""
     work.check_messages()
     phase, tensors, inbox, outbox = work.phase, work.tensors, work.inbox, work.outbox
     device, dtype = work.steps.device, work.steps.dtype
+    uploader = Uploader(device)
+    if uploader.capturing and (tensors.plan is None or inbox or outbox):
+        raise RuntimeError("a CUDA graph can capture only a step without a peer, and not the first")
     if tensors.plan is None:
         tensors.plan = _Plan(work, device)
     plan = tensors.plan
     plan.table.refresh(work)
+    if uploader.capturing:
+        CAPTURES.kept.append(plan)
 
     def small(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        array = np.asarray(values, dtype=str(dtype).removeprefix("torch."))
-        return _cached_upload(array.tobytes(), array.dtype, device, stream)
+        return uploader(np.asarray(values, dtype=str(dtype).removeprefix("torch.")))
 
     def scalar(value: Tensor | None) -> Tensor | None:
         return None if value is None else value.to(device, torch.float32, non_blocking=True)
@@ -107,15 +108,12 @@ def launches(work: Pass) -> list[dict[str, Any]]:
         "GRADIENT": phase.gradient,
         "MIXES_STATE": phase.mixes not in (None, "weights"),
         "WIRE": _WIRES[messages[0].main.dtype if messages else dtype],
-        "BLOCK": BLOCK,
+        "BLOCK": plan.blocks.elements,
+        "num_warps": plan.blocks.warps,
+        # A block's threads share 65,536 registers.
+        "maxnreg": min(_MOST_REGISTERS, 2048 // plan.blocks.warps),
     }
     return [
         {**shared, "blocks": blocks, "PARAM_DTYPE": _CODES[param], "GRAD_DTYPE": _CODES[grad]}
         for blocks, param, grad in plan.launches
     ]
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_upload(data: bytes, dtype: np.dtype, device: torch.device, stream: object) -> Tensor:
-    """Addresses and weights recur every round or two, so most steps upload nothing."""
-    return upload(np.frombuffer(data, dtype), device)

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
-from fastkl.flat import HEADER, Layout, Message
+from fastkl.flat import HEADER, Layout, Message, zeros
 
 
 class Outbox:
@@ -13,12 +12,8 @@ class Outbox:
         self, layout: Layout, dtype: torch.dtype, device: torch.device, with_moment: bool
     ) -> None:
         self.layout, self.dtype, self.device = layout, dtype, device
-        with torch.inference_mode(False):
-            self._mains = [self._zeros(HEADER + layout.size) for _ in range(2)]
-            self._moments = [self._zeros(layout.size) for _ in range(2 * with_moment)]
-
-    def _zeros(self, length: int) -> Tensor:
-        return torch.zeros(length, dtype=self.dtype, device=self.device)
+        self._mains = [zeros(HEADER + layout.size, dtype, device) for _ in range(2)]
+        self._moments = [zeros(layout.size, dtype, device) for _ in range(2 * with_moment)]
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastkl.flat import state_dtype
+from fastkl.flat import state_dtype, zeros
 from fastkl.ops import Tensors
 
 State = MutableMapping[Tensor, Any]
@@ -37,8 +37,7 @@ class Store:
             self._views.append(views)
 
     def _zeros(self, length: int) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.zeros(length, dtype=self.dtype, device=self.device)
+        return zeros(length, self.dtype, self.device)
 
     @property
     def nbytes(self) -> int:

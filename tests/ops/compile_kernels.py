@@ -17,6 +17,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from fastkl.ops import triton as backend
+from fastkl.ops import tuning
 from tests.ops.passes import PHASES, random_pass
 
 
@@ -24,9 +25,8 @@ def compile_launch(arguments, target):
     """Binds and specialises the arguments just as a launch does."""
     compiler = make_backend(target)
     bind = create_function_from_signature(step_kernel.signature, step_kernel.params, compiler)
-    keywords = {**arguments, **backend.LAUNCH}
-    bound, specialization, options = bind(**keywords)
-    options, *source = step_kernel._pack_args(compiler, keywords, bound, specialization, options)
+    bound, specialization, options = bind(**arguments)
+    options, *source = step_kernel._pack_args(compiler, arguments, bound, specialization, options)
     return triton.compile(ASTSource(step_kernel, *source), target=target, options=vars(options))
 
 
@@ -53,8 +53,11 @@ def main(capability):
     cases["bfloat16"] = phase, torch.bfloat16, torch.bfloat16
     cases["float16"] = phase, torch.float16, torch.float32
     cases["float64"] = phase, torch.float64, torch.float64
+    tuned = {f"blocks of {b.elements} by {b.warps}": b for b in tuning.CANDIDATES[1:]}
+    cases |= dict.fromkeys(tuned, (phase, torch.float32, torch.float32))
     report = {}
     for name, (phase, dtype, wire) in cases.items():
+        tuning.blocks_for = lambda _, name=name: tuned.get(name, tuning.DEFAULT)
         work = random_pass(phase, 0, [dtype], 2, shapes=[(64,)], moments=True, wire=wire)
         if name == "float16":
             settings = [setting._replace(lr=torch.tensor(0.1)) for setting in work.settings]

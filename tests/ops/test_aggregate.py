@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
 from fastkl import _C, ops
 from fastkl.ops import aggregate_reference as reference
@@ -29,8 +28,9 @@ def test_the_block_function_gives_rfc_8439s_vector():
 
 @pytest.mark.parametrize(("stream", "first"), [(0, 0), (7, 2**32 + 5), (2**40 + 3, 12)])
 def test_the_block_function_agrees_with_openssl(stream, first):
-    cipher = algorithms.ChaCha20(bytes(range(32)), struct.pack("<QQ", first, stream))
-    expected = struct.unpack("<80I", Cipher(cipher, None).encryptor().update(bytes(320)))
+    ciphers = pytest.importorskip("cryptography.hazmat.primitives.ciphers")
+    cipher = ciphers.algorithms.ChaCha20(bytes(range(32)), struct.pack("<QQ", first, stream))
+    expected = struct.unpack("<80I", ciphers.Cipher(cipher, None).encryptor().update(bytes(320)))
     blocks = reference.chacha20(KEY, stream, first + torch.arange(5))
     assert tuple(blocks.T.flatten().tolist()) == expected
 

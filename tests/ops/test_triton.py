@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import fastkl
+from fastkl.ops import tuning, uploads
 from tests.helpers import Network, backward, small_model
 from tests.ops.passes import PHASES, random_pass
 
@@ -27,7 +29,7 @@ def test_kernels_compile_to_128_bit_loads_without_spills(capability, request):
     )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert set(report) == {*PHASES, "bfloat16", "float16", "float64"}
+    assert set(report) > {*PHASES, "bfloat16", "float16", "float64", "blocks of 512 by 2"}
     for name, kernel in report.items():
         phase = PHASES.get(name, PHASES["expectation-2"])
         assert kernel["spilled"] == 0, name
@@ -58,3 +60,58 @@ def test_a_step_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert lone.state[model[0].weight]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    "target", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("blocks", tuning.CANDIDATES, ids=str)
+def test_every_block_size_that_tuning_may_choose_gives_the_same(blocks, target, monkeypatch):
+    monkeypatch.setattr(tuning, "blocks_for", lambda _: blocks)
+    params = [torch.ones(5000, device=target.device, requires_grad=True) for _ in range(2)]
+    optimizers = fastkl.KLAdam(params[:1], backend="triton"), torch.optim.Adam(params[1:])
+    for _ in range(2):
+        params[0].grad = params[1].grad = torch.randn_like(params[0])
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(*params)
+
+
+def test_what_a_capture_uploads_is_never_overwritten(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    captures = uploads.Captures()
+    captures.replenish()
+    arrays = np.arange(3, dtype=np.float32), np.arange(6).reshape(2, 3), np.ones(1)
+    held = [captures.pinned(array) for array in arrays]
+    captures.replenish()
+    assert [each.tolist() for each in held] == [array.flatten().tolist() for array in arrays]
+    with pytest.raises(RuntimeError, match="so many steps"):
+        captures.pinned(np.zeros(10**6))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_a_lone_step():
+    inputs, lr = torch.randn(8, 5, device="cuda"), torch.tensor(0.01, device="cuda")
+    models = [torch.nn.Linear(5, 300).cuda() for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = [fastkl.KLAdam(model.parameters(), lr=lr) for model in models]
+
+    def step(which):
+        optimizers[which].zero_grad()
+        models[which](inputs).square().mean().backward()
+        optimizers[which].step()
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for which in (0, 1, 0, 1):
+            step(which)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        step(0)
+    for _ in range(3):
+        lr.mul_(0.5)
+        graph.replay()
+        step(1)
+    torch.testing.assert_close(models[0].weight, models[1].weight)
+    assert optimizers[0].state[models[0].weight]["step"] == 5

@@ -125,7 +125,7 @@ def test_float64_refuses_narrow_messages():
 
 
 def test_a_named_back_end_that_cannot_run_raises():
-    with pytest.raises(RuntimeError, match="the cpu back end can't step meta tensors"):
+    with pytest.raises(RuntimeError, match="the cpu back end can't take meta tensors"):
         fastkl.KLAdam([torch.zeros(2, device="meta")], backend="cpu")
 
 

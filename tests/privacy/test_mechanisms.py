@@ -4,7 +4,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 from torch.profiler import ProfilerActivity, profile
 
 from fastkl import privacy
@@ -81,6 +80,7 @@ def noise(count=2_000_000, **options):
 
 @pytest.mark.parametrize("hardened", [False, True])
 def test_the_noise_is_gaussian_into_its_tails(hardened):
+    stats = pytest.importorskip("scipy.stats")
     draws = noise(seed=0, hardened=hardened)
     assert stats.kstest(draws, "norm").pvalue > 1e-3
     assert stats.kurtosistest(draws).pvalue > 1e-3

@@ -1,0 +1,1 @@
+"""Without this file, the `benchmarks` package that Opacus installs would be imported instead."""

@@ -1,0 +1,110 @@
+"""One client among neighbours that stand still, so that a step can be timed alone."""
+
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import fastkl
+from benchmarks.shapes import MODELS
+from fastkl.comm import simulation
+from fastkl.flat import Message, zeros
+
+SAMPLES = 1000
+RULES = {
+    "KLAdam": (fastkl.KLAdam, {}),
+    "KLAdam natural": (fastkl.KLAdam, {"geometry": "natural"}),
+    "KLAdam means only": (fastkl.KLAdam, {"precision_every": 10**9}),
+    "CorrectedAdam": (fastkl.CorrectedAdam, {}),
+    "EuclideanAdam": (fastkl.EuclideanAdam, {}),
+    "QGM": (fastkl.QGM, {}),
+    "GossipSGD": (fastkl.GossipSGD, {}),
+    "GradientTracking": (fastkl.GradientTracking, {}),
+}
+
+
+class Case(NamedTuple):
+    rule: str
+    model: str = "ResNet-50"
+    degree: int = 2
+    """0 is without a peer."""
+    form: str = "float32"
+    """Or "bfloat16 messages", "bfloat16" for the parameters too, or "channels-last"."""
+
+
+class StillPeer(simulation.SimulatedPeer):
+    """Each neighbour's message is a copy of this client's first, in memory of its own."""
+
+    def __init__(self, degree):
+        graph = fastkl.topology.complete(degree + 1)
+        super().__init__(graph, 0, (SAMPLES,) * graph.size, "raise", simulation._Network(1))
+        self.messages = {}
+
+    def _receive(self, exchange, senders):
+        own = self._network.letters[0][exchange]
+        letters = {}
+        for sender in senders:
+            if (sender, exchange.part) not in self.messages:
+                copies = (
+                    v if v is None else zeros(len(v), v.dtype, v.device).copy_(v)
+                    for v in own.message
+                )
+                self.messages[sender, exchange.part] = Message(*copies)
+            main, moment = self.messages[sender, exchange.part]
+            heard = Message(main, None if own.message.moment is None else moment)
+            letters[sender] = own._replace(message=heard)
+        return letters, {}
+
+
+def parameters(case, device):
+    dtype = torch.bfloat16 if case.form == "bfloat16" else torch.float32
+    params = []
+    for shape in MODELS[case.model]:
+        param = torch.empty(shape, dtype=dtype, device=device).uniform_(-0.1, 0.1)
+        if case.form == "channels-last" and len(shape) == 4:
+            param = param.contiguous(memory_format=torch.channels_last)
+        param.grad = torch.empty_like(param).uniform_(-0.01, 0.01)
+        params.append(param.requires_grad_())
+    return params
+
+
+def optimizer(case, params, backend="auto"):
+    """Past its first rounds, in which every message holds the second moment."""
+    rule, options = RULES[case.rule]
+    if case.degree:
+        wire = torch.bfloat16 if "bfloat16" in case.form else None
+        options = {**options, "peer": StillPeer(case.degree), "message_dtype": wire}
+    ours = rule(params, lr=1e-6, backend=backend, **options)
+    for _ in range(2):
+        ours.step()
+    if every := getattr(ours, "precision_every", None):
+        ours._moment_is_due = lambda gossip: (gossip.round + 1) % every == 0
+        ours.step()
+    return ours
+
+
+def passes_of_steps(ours, steps):
+    passes, backend = [], ours._backend
+
+    def recording(work):
+        passes.append(work)
+        backend.run(work)
+
+    with mock.patch.object(ours, "_backend", backend._replace(run=recording)):
+        for _ in range(steps):
+            ours.step()
+    return passes
+
+
+def bytes_moved(work):
+    """What a pass must read and write."""
+    params, phase = work.tensors.params, work.phase
+    count, weights = sum(p.numel() for p in params), sum(p.nbytes for p in params)
+    held = weights + (0 if work.residual is None else 4 * count)
+    total = 2 * held + weights * phase.gradient
+    total += sum(4 * count * (1 if name in phase.read_only else 2) for name in phase.state)
+    messages = [*(work.inbox.neighbours if work.inbox else ()), work.outbox or ()]
+    vectors = [vector for message in messages for vector in message if vector is not None]
+    if phase.name == "corrected_mix":
+        vectors.append(work.inbox.own.moment)
+    return total + sum(count * vector.itemsize for vector in vectors)

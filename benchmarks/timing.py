@@ -1,0 +1,62 @@
+"""Times our step and its peers in turn, so that a ratio sees the same machine on both sides."""
+
+import statistics
+import time
+
+import torch
+
+ROUNDS, WARM_UP = 15, 3
+_LEAST_SECONDS = 0.01
+
+
+def seconds(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def interleaved(benchmark, ours, peers, rounds=ROUNDS):
+    """Our median seconds, and for each peer the median of our time over its."""
+    calls = {**peers, "ours": ours}
+    for call in calls.values():
+        seconds(call, WARM_UP)
+    repeats = {name: int(_LEAST_SECONDS / seconds(call, 1)) + 1 for name, call in calls.items()}
+    times = {name: [] for name in calls}
+
+    def run(*names):
+        for name in names:
+            times[name].append(seconds(calls[name], repeats[name]))
+
+    benchmark.pedantic(lambda: run("ours"), setup=lambda: run(*peers), rounds=rounds)
+    ratios = {
+        name: statistics.median(a / b for a, b in zip(times["ours"], times[name], strict=True))
+        for name in peers
+    }
+    benchmark.extra_info.update(ratios, repeats=repeats["ours"])
+    return statistics.median(times["ours"]), ratios
+
+
+class Copy:
+    """The machine's copy bandwidth, on buffers larger than its caches."""
+
+    BYTES = 2 * 4 * 2**26
+    """Read and written."""
+
+    def __init__(self, device):
+        self.source, self.target = torch.ones(2, 2**26, device=device)
+
+    def __call__(self):
+        self.target.copy_(self.source)
+
+
+def bandwidth(moved, own_seconds, ratios):
+    """Table cells. It takes the copy out of `ratios`."""
+    share = moved / Copy.BYTES / ratios.pop("copy")
+    return {
+        "ms": f"{1000 * own_seconds:.3g}",
+        "GB/s": f"{moved / own_seconds / 1e9:.1f}",
+        "of copy": f"{share:.0%}",
+    }

@@ -1,0 +1,71 @@
+// Several SIMD vectors that are computed side by side.
+//
+// A rule is one long chain of dependent operations. Two chains at once keep the processor's units
+// busy, and share the cost of the branches and of the loop over the neighbours.
+#pragma once
+
+#include "simd.h"
+
+namespace fastkl::FASTKL_ISA {
+
+template <class V, int N>
+struct Pack {
+  V parts[N];
+
+  static FASTKL_INLINE Pack at(const void* from) {
+    Pack pack;
+    for (int i = 0; i < N; ++i) pack.parts[i] = load<V>(static_cast<const char*>(from) + i * sizeof(V));
+    return pack;
+  }
+
+  FASTKL_INLINE void write(void* to) const {
+    for (int i = 0; i < N; ++i) store(static_cast<char*>(to) + i * sizeof(V), parts[i]);
+  }
+
+  template <auto Function>
+  FASTKL_INLINE auto map() const {
+    Pack<decltype(Function(V{})), N> result;
+    for (int i = 0; i < N; ++i) result.parts[i] = Function(parts[i]);
+    return result;
+  }
+};
+
+#define FASTKL_BINARY(name, First, Second, expression)        \
+  template <class V, int N>                                   \
+  FASTKL_INLINE Pack<V, N> name(First a, Second b) {          \
+    Pack<V, N> result;                                        \
+    for (int i = 0; i < N; ++i) result.parts[i] = expression; \
+    return result;                                            \
+  }
+
+template <class V> using Element = decltype(+V{}[0]);
+
+#define FASTKL_PACK const Pack<V, N>&
+#define FASTKL_OPERATOR(op)                                                       \
+  FASTKL_BINARY(operator op, FASTKL_PACK, FASTKL_PACK, a.parts[i] op b.parts[i])  \
+  FASTKL_BINARY(operator op, FASTKL_PACK, Element<V>, a.parts[i] op b)            \
+  FASTKL_BINARY(operator op, Element<V>, FASTKL_PACK, a op b.parts[i])            \
+  template <class V, int N, class Other>                                          \
+  FASTKL_INLINE void operator op##=(Pack<V, N>& a, const Other& b) { a = a op b; }
+
+FASTKL_OPERATOR(+)
+FASTKL_OPERATOR(-)
+FASTKL_OPERATOR(*)
+FASTKL_OPERATOR(/)
+FASTKL_BINARY(max, FASTKL_PACK, FASTKL_PACK, max(a.parts[i], b.parts[i]))
+FASTKL_BINARY(min, FASTKL_PACK, FASTKL_PACK, min(a.parts[i], b.parts[i]))
+
+template <class V, int N>
+FASTKL_INLINE Pack<V, N> sqrt(Pack<V, N> pack) {
+  for (V& part : pack.parts) part = sqrt(part);
+  return pack;
+}
+
+template <class V, int N>
+FASTKL_INLINE Pack<V, N> reciprocal(const Pack<V, N>& pack) {
+  Pack<V, N> result;
+  for (int i = 0; i < N; ++i) result.parts[i] = reciprocal(pack.parts[i]);
+  return result;
+}
+
+}  // namespace fastkl::FASTKL_ISA

@@ -1,0 +1,69 @@
+"""The benchmarks' peers must compute what the kernels do, or the ratios mean nothing."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+from benchmarks import one_client, shapes, tune
+from benchmarks.one_client import Case
+from benchmarks.torch_rules import TorchRule
+from fastkl import models
+from fastkl.ops import tuning
+
+
+def test_the_shapes_are_the_real_networks():
+    for listed, build, outputs in (
+        (shapes.resnet50(), models.resnet, 100),
+        (shapes.unet(), models.unet, 1),
+    ):
+        with torch.device("meta"):
+            assert listed == [param.shape for param in build((3, 224, 224), outputs).parameters()]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("rule", ["KLAdam", "KLAdam natural", "KLAdam means only", "CorrectedAdam"])
+def test_a_torch_rule_takes_the_kernels_step(rule, foreach):
+    case = Case(rule, "100k")
+    params = one_client.parameters(case, "cpu")
+    ours = one_client.optimizer(case, params)
+    ours.param_groups[0]["lr"] = 0.01
+    for _ in range(2):
+        ours.step()
+    peer, start = TorchRule(ours, foreach), copy.deepcopy([param.detach() for param in params])
+    peer()
+    theirs = copy.deepcopy([param.detach() for param in params])
+    torch._foreach_copy_([param.detach() for param in params], start)
+    ours.step()
+    assert (theirs[0] - start[0]).abs().mean() > 1e-4
+    torch.testing.assert_close(theirs, params, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "vectors"),
+    [
+        (Case("KLAdam", degree=0), 7),
+        (Case("KLAdam means only"), 10),
+        (Case("KLAdam"), 13),
+        (Case("CorrectedAdam"), 23),
+    ],
+)
+def test_the_traffic_by_hand(case, vectors):
+    params = one_client.parameters(case._replace(model="100k"), "cpu")
+    passes = one_client.passes_of_steps(one_client.optimizer(case, params), 1)
+    assert sum(map(one_client.bytes_moved, passes)) == vectors * sum(
+        param.nbytes for param in params
+    )
+
+
+def test_tuning_records_a_candidate(tmp_path, monkeypatch):
+    monkeypatch.setitem(shapes.MODELS, "one", [(8,)])
+    monkeypatch.setattr(tune, "CASES", [Case("KLAdam", "one", 0)])
+    monkeypatch.setattr(tuning, "CANDIDATES", tuning.CANDIDATES[:2])
+    monkeypatch.setattr(tuning, "FILE", tmp_path / "tuned.json")
+    tuning.FILE.write_text('{"another": [512, 2]}')
+    tune.tune(torch.device("cuda" if torch.cuda.is_available() else "cpu"), "this")
+    recorded = json.loads(tuning.FILE.read_text())
+    assert recorded["another"] == [512, 2]
+    assert tuple(recorded["this"]) in tuning.CANDIDATES
