@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastkl import data, federated, privacy, topology
+from fastkl import data, federated, models, privacy, topology
 from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
 from fastkl.comm import Peer, PeerError, connect, simulate
@@ -29,6 +29,7 @@ __all__ = [
     "consensus_error",
     "data",
     "federated",
+    "models",
     "privacy",
     "simulate",
     "topology",

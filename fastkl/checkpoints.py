@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fastkl import checks, files
-from fastkl.graph import abridged
+from fastkl.checks import abridged
 from fastkl.optim import GossipOptimizer
 
 FORMAT_VERSION = 1
@@ -62,8 +62,8 @@ class Checkpoints:
         }
         if self._device.type == "cuda":
             content["cuda rng"] = torch.cuda.get_rng_state(self._device)
-        file, gossip = self._file(step), self._optimizer._gossip
-        if gossip is not None and not gossip.whole:
+        file = self._file(step)
+        if not self._optimizer.resumable:
             file = file.with_suffix(".unmixed")
         files.save(file, FORMAT_VERSION, content)
         self._prune()

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -55,3 +55,8 @@ def sample_counts(samples: Any, clients: int) -> tuple[int, ...]:
     if not any(counts):
         raise ValueError("no client has any samples")
     return counts
+
+
+def abridged(items: Sequence[object], most: int = 10) -> str:
+    rest = f", and {len(items) - most} more" if len(items) > most else ""
+    return f"[{', '.join(map(str, items[:most]))}{rest}]"

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from fastkl.checks import abridged
 from fastkl.spectrum import largest_eigenvalue
 
 TOLERANCE = 1e-6
@@ -207,11 +208,6 @@ class Graph:
                     f"{self.name} is not strongly connected: "
                     f"clients {abridged(cut_off)} never {verb} client 0"
                 )
-
-
-def abridged(items: Sequence[object], most: int = 10) -> str:
-    rest = f", and {len(items) - most} more" if len(items) > most else ""
-    return f"[{', '.join(map(str, items[:most]))}{rest}]"
 
 
 def _reach(size: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -129,7 +129,6 @@ class DistributedPeer(Peer):
         return averaged
 
     def average_buffers(self, model: nn.Module) -> None:
-        """Sets the model's floating-point buffers, such as BatchNorm's statistics, to the mean."""
         self._set_to_mean("average_buffers()", model.buffers())
 
     def _set_to_mean(self, topic: str, candidates: Iterable[Tensor]) -> None:

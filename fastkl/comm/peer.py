@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastkl import checks
+from fastkl.checks import abridged
 from fastkl.consensus import Model
 from fastkl.flat import Message
-from fastkl.graph import Graph, abridged
+from fastkl.graph import Graph
 
 Batch = TypeVar("Batch")
 Terms = Mapping[str, Any]
@@ -159,6 +160,10 @@ class Peer(ABC):
     @abstractmethod
     def average(self, model: Model) -> Model:
         """A new model with the mean of all clients' parameters and buffers."""
+
+    @abstractmethod
+    def average_buffers(self, model: nn.Module) -> None:
+        """Sets the model's floating-point buffers, such as BatchNorm's statistics, to the mean."""
 
     @abstractmethod
     def close(self) -> None: ...

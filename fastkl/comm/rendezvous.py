@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fastkl.checks import abridged
 from fastkl.comm.peer import PeerError
-from fastkl.graph import abridged
 
 _POLL_SECONDS = 0.01
 

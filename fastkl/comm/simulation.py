@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastkl import checks
 from fastkl.comm.peer import (
@@ -102,6 +102,9 @@ class SimulatedPeer(Peer):
 
     def average(self, model: Model) -> Model:
         raise TypeError("in a simulation all the models are at hand: use fastkl.average(models)")
+
+    def average_buffers(self, model: nn.Module) -> None:
+        raise TypeError("in a simulation, use fastkl.average_buffers(models)")
 
     def close(self) -> None:
         """A simulation holds nothing open."""

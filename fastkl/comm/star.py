@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastkl.checks import abridged
 from fastkl.comm.link import Kind, Link, decode, encode
 from fastkl.comm.peer import PeerError
 from fastkl.comm.rendezvous import Rendezvous
 from fastkl.comm.wire import Wire
-from fastkl.graph import abridged
 
 Answer = Callable[[int, str, dict[str, Any]], Any]
 """Takes a client, a question and its arguments. All are made of JSON values and tensors."""

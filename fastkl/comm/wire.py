@@ -26,6 +26,7 @@ class Wire:
         self._own, self._other = (0, 1) if first else (1, 0)
         self.nccl_device: torch.device | None = None
         self._nccl: dict[str, Any] = {}
+        self._aborted = False
         self._gloo: dict[str, Any] = {
             verb: dist.ProcessGroupGloo(prefixed, self._own, 2, timedelta(seconds=timeout))
             for verb, prefixed in self._directions("gloo")
@@ -74,8 +75,10 @@ class Wire:
         for group in self._gloo.values():
             with contextlib.suppress(RuntimeError):
                 group.recv([torch.empty(1)], self._other, _UNUSED_TAG).wait(_AT_ONCE)
-        for group in self._nccl.values():
-            group.abort()
+        if self._nccl and not self._aborted:
+            self._aborted = True
+            for group in self._nccl.values():
+                group.abort()
 
 
 def mark(tensor: Tensor) -> torch.cuda.Event | None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from fastkl.graph import abridged
+from fastkl.checks import abridged
 
 EXTENSIONS = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"
 TEST_SHARE = 0.2

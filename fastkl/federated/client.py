@@ -15,7 +15,7 @@ from fastkl import privacy
 from fastkl.federated.alignment import Alignment
 from fastkl.federated.methods import Memory, Survey, Turn
 from fastkl.federated.plan import Draw, NoiseAt
-from fastkl.federated.protection import Secrets
+from fastkl.federated.protection import Secrets, charge
 from fastkl.federated.site import Site
 from fastkl.federated.store import Store
 from fastkl.federated.trainer import Noise, fetch
@@ -81,12 +81,10 @@ class Client:
         self._attempt, joins = attempt, True
         self._site.shared["roster"] = roster
         if training and self._ledger is not None:
-            (noise, rate), planned = self._site.plan.training_release(self._index)
-            left = max(0, planned - self._ledger.charged(noise, sampling_rate=rate))
-            self._ledger.can_afford(noise, left, sampling_rate=rate)
+            release, planned = self._site.plan.training_release(self._index)
             steps = self._site.plan.steps(self._site.round, self._index)
             try:
-                self._ledger.charge(noise, steps, sampling_rate=rate)
+                charge(self._ledger, release, steps, planned)
                 self._paid_for = attempt
             except privacy.BudgetSpent:
                 joins = False

@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -72,10 +72,9 @@ class Settings:
     def lr_in(self, round: int) -> float:
         return checks.non_negative("lr", self.lr(round) if callable(self.lr) else self.lr)
 
-    def terms(self) -> dict[str, str]:
+    def terms(self) -> dict[str, Any]:
         """What all parties, and a resumed run, must agree on."""
-        terms = {field.name: repr(getattr(self, field.name)) for field in fields(self)}
-        return terms | ({"lr": "a function"} if callable(self.lr) else {})
+        return {field.name: _described(getattr(self, field.name)) for field in fields(self)}
 
     @property
     def noise_at(self) -> NoiseAt | None:
@@ -179,6 +178,20 @@ class Plan:
             for client in self.cohort(round):
                 rounds[client].append(round)
         return rounds
+
+
+def _described(value: Any) -> Any:
+    """As JSON values, which compare alike in every process and version."""
+    if is_dataclass(value):
+        named = {field.name: _described(getattr(value, field.name)) for field in fields(value)}
+        return {type(value).__name__: named}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, tuple | list):
+        return [_described(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return str(value)
+    return "a function" if callable(value) else value
 
 
 _calibrated = functools.lru_cache(maxsize=4096)(accountant.calibrate_rest)

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastkl import checks
+from fastkl.privacy import Ledger
+from fastkl.privacy.accountant import Release
 
 STATISTICS_SHARE = 0.1
 """Statistics get the noise with which they alone would spend this share of ε."""
@@ -100,6 +102,14 @@ class Secrets:
 
     def noise_seed(self) -> int | None:
         return self.random.getrandbits(256) if self._seeded else None
+
+
+def charge(ledger: Ledger, release: Release, count: int, planned: int) -> None:
+    """Asking first about all that is planned spares the accountant a run for each charge."""
+    noise, rate = release
+    left = max(0, planned - ledger.charged(noise, sampling_rate=rate))
+    ledger.can_afford(noise, left, sampling_rate=rate)
+    ledger.charge(noise, count, sampling_rate=rate)
 
 
 def refuse_batch_statistics(model: nn.Module) -> None:

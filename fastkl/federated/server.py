@@ -14,7 +14,7 @@ from fastkl import privacy
 from fastkl.comm.peer import PeerError, require_same_terms
 from fastkl.comm.star import Answer, Star
 from fastkl.federated.plan import NoiseAt
-from fastkl.federated.protection import PaperPrivacy, Privacy, Secrets
+from fastkl.federated.protection import PaperPrivacy, Privacy, Secrets, charge
 from fastkl.federated.site import Round, Site
 from fastkl.federated.store import Store
 from fastkl.federated.trainer import averaged_buffers, like
@@ -222,10 +222,7 @@ class Server:
 
     def _charge(self, release: Release, planned: int) -> None:
         assert self._ledger is not None
-        noise, rate = release
-        left = max(0, planned - self._ledger.charged(noise, sampling_rate=rate))
-        self._ledger.can_afford(noise, left, sampling_rate=rate)
-        self._ledger.charge(noise, sampling_rate=rate)
+        charge(self._ledger, release, 1, planned)
         self._note_spent("server", self._ledger.state_dict()["charged"])
 
     def _note_spent(self, keeper: int | str, charged: list[Any] | None) -> None:

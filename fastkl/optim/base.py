@@ -150,6 +150,11 @@ class GossipOptimizer(torch.optim.Optimizer):
         """Steps taken in the network, those before a checkpoint included. Alone it is 0."""
         return 0 if self._gossip is None else self._gossip.progress.steps
 
+    @property
+    def resumable(self) -> bool:
+        """False once an error has made a step end without one of its messages."""
+        return self._gossip is None or self._gossip.whole
+
     # Stepping.
 
     @overload

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastkl import checks, ops
-from fastkl.graph import abridged
+from fastkl.checks import abridged
 
 Updates = Tensor | Iterable[Tensor]
 

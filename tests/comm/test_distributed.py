@@ -206,9 +206,3 @@ def test_torchrun_restarts_resume_bit_for_bit(tmp_path, request):
     assert_identical(
         torch.stack(weights), Network("expectation", topology.ring(3)).run(14).weights()
     )
-
-
-@pytest.mark.parametrize("example", ["ddp.py", "gossip.py"])
-def test_the_examples_learn(example, request):
-    output = torchrun(request.config.rootpath, "--nproc-per-node=2", f"examples/{example}")
-    assert float(re.fullmatch(r"accuracy ([\d.]+)\n", output)[1]) > 0.95

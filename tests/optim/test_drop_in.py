@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
@@ -291,9 +290,10 @@ def test_an_optimizer_with_a_peer_says_why_it_cannot_be_copied():
 
 
 def test_safetensors_saves_one_client_alone(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
     network = Network("expectation", ring(3)).run(2)
-    save_model(network.models[1], tmp_path / "model")
-    load_model(loaded := small_model(5), tmp_path / "model")
+    safetensors.save_model(network.models[1], tmp_path / "model")
+    safetensors.load_model(loaded := small_model(5), tmp_path / "model")
     assert torch.equal(flat(loaded), flat(network.models[1]))
 
 

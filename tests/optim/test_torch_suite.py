@@ -5,14 +5,16 @@ import warnings
 
 import pytest
 import torch
+
+import fastkl
+from tests.helpers import assert_identical, saved
+
+pytest.importorskip("expecttest")
 from torch.testing._internal.common_optimizers import (
     OptimizerErrorEnum,
     optim_error_inputs_func_adamw,
     optim_inputs_func_adamw,
 )
-
-import fastkl
-from tests.helpers import assert_identical, saved
 
 # These choose among torch's own implementations, or are a variant that fastkl lacks.
 FOREIGN = {"amsgrad", "capturable", "foreach", "fused", "differentiable"}

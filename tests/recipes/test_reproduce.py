@@ -4,8 +4,9 @@ import statistics
 from html.parser import HTMLParser
 
 import pytest
+import torch
 
-from fastkl.recipes import experiments, reproduce
+from fastkl.recipes import experiments, networks, reproduce
 from fastkl.recipes.report import results
 from tests.data.formats import write_classes
 from tests.recipes.command import fails, succeeds
@@ -119,3 +120,32 @@ def test_mistakes_get_a_message(tmp_path):
     assert "Kvasir-SEG/images" in fails(
         "reproduce", "kvasir", "--root", tmp_path, "--out", tmp_path
     )
+
+
+def activation_bytes(model, shape):
+    """What one more sample makes autograd keep, in float32."""
+
+    def kept(count):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(torch.zeros(count, *shape))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    return kept(2) - kept(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "classes"), [("16-clients", (3, 32, 32), 100), ("kvasir", (3, 256, 256), 0)]
+)
+def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, shape, classes, tmp_path):
+    config = next(iter(reproduce.plan([name], "paper", tmp_path, {}).values()))
+    model = networks.build(config.model or "unet", shape, classes, 0)
+    # CorrectedAdam holds the most: weights, gradient, four state vectors and four of messages.
+    vectors = 10 * config.client_count + 10
+    held = vectors * sum(param.nbytes for param in model.parameters())
+    assert held + config.batch * activation_bytes(model, shape) < 22e9

@@ -1,0 +1,78 @@
+"""The public interface as text. `python -m tests.release.api` writes api.txt anew."""
+
+import inspect
+from pathlib import Path
+
+import typer
+
+import fastkl
+from fastkl.cli import app
+from fastkl.comm import SimulatedPeer
+from fastkl.federated.methods import Method
+from fastkl.graph import Graph
+from fastkl.optim.base import GossipOptimizer
+from fastkl.recipes.config import Config
+
+FILE = Path(__file__).with_name("api.txt")
+MODULES = fastkl, fastkl.data, fastkl.federated, fastkl.models, fastkl.privacy, fastkl.topology
+# What users are handed, and the members of it that are theirs to use.
+HANDED = {
+    Graph: ["matrix", "neighbours", "spectral_gap"],
+    fastkl.Peer: ["average", "average_buffers", "batches", "close"],
+    SimulatedPeer: ["cut", "kill"],
+}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature(
+        [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    )
+
+
+def members(cls):
+    if cls in HANDED or issubclass(cls, Method):
+        return HANDED.get(cls, [])
+    own = [base for base in cls.__mro__ if base.__module__.startswith("fastkl")]
+    names = {
+        name
+        for base in own
+        for name, value in vars(base).items()
+        if inspect.isroutine(value) or inspect.isdatadescriptor(value)
+    }
+    return sorted(name for name in names if not name.startswith("_"))
+
+
+def describe(name, value):
+    if inspect.isclass(value):
+        built = value not in HANDED and value is not fastkl.privacy.BudgetSpent
+        yield f"{name}{signature(value) if built else ''}"
+        for member in members(value):
+            found = getattr(value, member)
+            yield f"{name}.{member}{signature(found) if callable(found) else ''}"
+    elif callable(value):
+        yield f"{name}{signature(value)}"
+
+
+def commands(name, command):
+    for parameter in command.params:
+        yield f"{name} {'/'.join(parameter.opts + parameter.secondary_opts)} = {parameter.default}"
+    for child, subcommand in getattr(command, "commands", {}).items():
+        yield f"{name} {child}"
+        yield from commands(f"{name} {child}", subcommand)
+
+
+def lines():
+    for module in MODULES:
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for cls in (Graph, SimulatedPeer):
+        yield from describe(cls.__name__, cls)
+    yield f"every optimizer{signature(GossipOptimizer)}"
+    yield from commands("$ fastkl", typer.main.get_command(app))
+    for name, field in Config.model_fields.items():
+        yield f"setting {name} = {'needed' if field.is_required() else field.default}"
+
+
+if __name__ == "__main__":
+    FILE.write_text("".join(f"{line}\n" for line in lines()), encoding="utf-8")
