@@ -60,7 +60,9 @@ def with_flower(updates, per_client):
     return run
 
 
-@pytest.mark.parametrize("noise", ["one draw", "per client", "one draw, hardened"])
+@pytest.mark.parametrize(
+    "noise", ["one draw", "per client", "one draw, fresh memory", "one draw, hardened"]
+)
 def test_noisy_aggregate(noise, device, copy, benchmark, report):
     updates, per_client = torch.randn(CLIENTS, LENGTH, device=device), noise == "per client"
     peers = {"copy": copy, "in-place": in_place(updates, per_client)}
@@ -69,10 +71,12 @@ def test_noisy_aggregate(noise, device, copy, benchmark, report):
     if importlib.util.find_spec("flwr") and device.type == "cpu":
         peers["Flower"] = with_flower(updates, per_client)
 
+    out = None if "fresh" in noise else torch.zeros_like(updates[0])
+
     def ours():
         return privacy.noisy_aggregate(
             updates, [1 / CLIENTS] * CLIENTS, clip=CLIP, noise_std=NOISE, per_client=per_client,
-            hardened="hardened" in noise,
+            hardened="hardened" in noise, out=out,
         )  # fmt: skip
 
     seconds, ratios = timing.interleaved(benchmark, ours, peers, rounds=7)

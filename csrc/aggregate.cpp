@@ -6,8 +6,8 @@
 namespace fastkl::FASTKL_ISA {
 namespace {
 
-// Whole groups of either kind of noise. It stays in the first-level cache.
-constexpr int kTile = 8 * kGroup * kDraws;
+// Whole groups of either kind of noise. It is small, so that reading and drawing overlap.
+constexpr int kTile = 2 * kGroup * kDraws;
 constexpr int kRowsAtOnce = 4;
 constexpr int64_t kElementsPerThread = 1 << 15;
 

@@ -108,7 +108,7 @@ void step(const std::string& phase, const Array<int64_t>& rows, const Array<int6
   if (!chosen.run(pass)) throw std::invalid_argument("there is no kernel for " + phase);
 }
 
-// The address of a table of row addresses, the rows' count and length, and whether they are float64.
+// Where the table of row addresses is, the rows' count and length, and whether they are float64.
 using Rows = std::tuple<uintptr_t, int64_t, int64_t, bool>;
 // A CUDA device and stream, or -1 and a number of CPU threads.
 using Place = std::pair<int, uintptr_t>;

@@ -1,7 +1,7 @@
 // Gaussian noise from ChaCha20. The CPU runs it on SIMD vectors, and CUDA on one word a thread.
 //
 // Blocks come in groups of kGroup. Draw j of a group's block i is element j * kGroup + i of the
-// group, so an element's noise depends on its index alone, and neighbouring lanes store side by side.
+// group, so an element's noise depends on its index alone, and adjacent lanes store side by side.
 #pragma once
 
 #include <cmath>
@@ -43,7 +43,8 @@ template <class W>
 FASTKL_SHARED void chacha20(const Key& key, uint64_t stream, uint64_t counter, W lane, W (&x)[16]) {
   const uint32_t* k = key.words;
   const uint32_t start[16] = {
-      0x61707865, 0x3320646e, 0x79622d32, 0x6b206574, k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7],
+      0x61707865, 0x3320646e, 0x79622d32, 0x6b206574,
+      k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7],
       uint32_t(counter), uint32_t(counter >> 32), uint32_t(stream), uint32_t(stream >> 32)};
   for (int i = 0; i < 16; ++i) x[i] = W{} + start[i];
   x[12] += lane;
@@ -83,7 +84,8 @@ FASTKL_SHARED void normals(const W (&block)[16], F (&draws)[kDraws]) {
     const W quadrant = (turn + (1u << 29)) >> 30;
     const F a = (Lanes::from_signed(turn - (quadrant << 30)) + 0.5f) * float(kTwoPi * 0x1p-32);
     const F t = a * a;
-    const F sine = a + a * t * (-1.f / 6 + t * (1.f / 120 + t * (-1.f / 5040 + t * (1.f / 362880))));
+    const F sine =
+        a + a * t * (-1.f / 6 + t * (1.f / 120 + t * (-1.f / 5040 + t * (1.f / 362880))));
     const F cosine = 1.f + t * (-1.f / 2 + t * (1.f / 24 + t * (-1.f / 720 + t * (1.f / 40320))));
     const F x = (quadrant & 1u) != 0u ? -sine : cosine, y = (quadrant & 1u) != 0u ? cosine : sine;
     const F signed_radius = Lanes::from_bits(Lanes::to_bits(radius) ^ (quadrant >> 1) << 31);

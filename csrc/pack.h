@@ -14,7 +14,8 @@ struct Pack {
 
   static FASTKL_INLINE Pack at(const void* from) {
     Pack pack;
-    for (int i = 0; i < N; ++i) pack.parts[i] = load<V>(static_cast<const char*>(from) + i * sizeof(V));
+    const char* bytes = static_cast<const char*>(from);
+    for (int i = 0; i < N; ++i) pack.parts[i] = load<V>(bytes + i * sizeof(V));
     return pack;
   }
 

@@ -77,7 +77,7 @@ template <class V> FASTKL_INLINE V reciprocal(const V& v) { return 1 / v; }
 FASTKL_INLINE Floats reciprocal(const Floats& v) {
   const Floats guess = _mm512_maskz_rcp14_ps(-1, v), error = 1 - guess * v;
   // At 0 and infinity the guess is exact, and its error NaN.
-  return _mm512_mask3_fmadd_ps(guess, error, guess, _mm512_cmp_ps_mask(error, error, _CMP_ORD_Q));
+  return error == error ? guess + guess * error : guess;
 }
 #endif
 
@@ -154,7 +154,7 @@ struct Float16 {
 #else
     const Words word = bits<Words>(value), magnitude = word & 0x7fffffff;
     const Words normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-    // Next to 0.5 a float's spacing is 2^-24, a subnormal half's, so the addition does the rounding.
+    // Next to 0.5 a float's spacing is 2^-24, a subnormal half's, so the addition rounds.
     const Words subnormal = bits<Words>(bits<Floats>(magnitude) + 0.5f) - bits<uint32_t>(0.5f);
     Words half = magnitude < (113 << 23) ? subnormal : min(normal, Words{} + 0x7c00);
     half = value == value ? half : Words{} + 0x7e00;

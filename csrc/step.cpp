@@ -14,7 +14,7 @@
 namespace fastkl::FASTKL_ISA {
 namespace {
 
-constexpr int64_t kElementsPerThread = 1 << 15;
+constexpr int64_t kElementsPerThread = 1 << 13;
 constexpr int64_t kPastCacheFrom = 1 << 20;
 // Messages are gathered in cache and written this many elements at a time.
 constexpr int kBurst = 64;
@@ -126,7 +126,7 @@ class Driver {
     return finite;
   }
 
-  FASTKL_INLINE Prefetcher prefetcher(const Row& row, int64_t first, bool staged, bool gradient) const {
+  Prefetcher prefetcher(const Row& row, int64_t first, bool staged, bool gradient) const {
     Prefetcher next;
     // A staged tile has been read already. A channels-last tensor is out of order only nearby.
     const int64_t at = row.offset + first, later = row.param_walk ? 8 * kTile : staged * kTile;
@@ -165,8 +165,7 @@ class Driver {
     const bool tail = count < kAlignment, past_cache = size >= kPastCacheFrom;
     Stored* const main = reinterpret_cast<Stored*>(pass.outbox);
     Stored* const moment = reinterpret_cast<Stored*>(pass.outbox_moment);
-    alignas(64) Stored bursts[2][kBurst];
-    if (tail) std::memset(bursts, 0, sizeof bursts);
+    alignas(64) Stored bursts[2][kBurst] = {};
     bool finite = true;
     for (int start = 0; start < count; start += kBurst) {
       const int length = min(kBurst, count - start);

@@ -17,7 +17,7 @@ PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK, PARAM_DTYPE, G
 )
 
 _NOWHERE = 16
-"""Stands in for an empty gradient's address, since 0 means that there is no gradient."""
+"""Stands in for an empty tensor's address, since 0 means that there is no gradient."""
 
 
 class Table:
@@ -42,28 +42,23 @@ class Table:
         self._reaches = [
             [_reach(tensor) for tensor in each] for each in (tensors.params, work.grads)
         ]
-        self._addresses: tuple[list[int], list[int]] | None = None
+        self._addresses: list[list[int] | None] = [None, None]
 
     def refresh(self, work: Pass) -> None:
-        """Reads the addresses again."""
-        addresses = (
-            [param.data_ptr() for param in work.tensors.params],
-            [0 if grad is None else grad.data_ptr() or _NOWHERE for grad in work.grads],
-        )
-        if addresses == self._addresses:
-            return
-        known, self._addresses = self._addresses, None
-        for column, tensors in enumerate((work.tensors.params, work.grads)):
-            if known is None or known[column] != addresses[column]:
-                self._check_storage(tensors, self._reaches[column])
-        self.rows[:, PARAM], self.rows[:, GRAD] = addresses
-        self._addresses = addresses
+        """Reads the addresses again. A step's later phases ask only which gradients exist."""
+        self._follow(PARAM, work.tensors.params)
+        if work.phase.gradient or self._addresses[GRAD] is None:
+            self._follow(GRAD, work.grads)
 
-    def _check_storage(self, tensors: Sequence[Tensor | None], reaches: list[int]) -> None:
-        """A storage that is resized moves, so only tensors at new addresses need this."""
-        for index, (tensor, bytes) in enumerate(zip(tensors, reaches, strict=True)):
+    def _follow(self, column: int, tensors: Sequence[Tensor | None]) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() or _NOWHERE for tensor in tensors]
+        if addresses == self._addresses[column]:
+            return
+        # A storage that is resized moves, so only new addresses need checking.
+        for index, (tensor, bytes) in enumerate(zip(tensors, self._reaches[column], strict=True)):
             if tensor is not None and not has_storage_for(tensor, bytes):
                 raise ValueError(f"parameter {index} or its gradient has no storage, or too little")
+        self.rows[:, column] = self._addresses[column] = addresses
 
 
 def _append_walk(tensor: Tensor, walks: list[int]) -> int:

@@ -94,11 +94,21 @@ class CorrectedAdam(GossipOptimizer):
         return gossip.moment_is_due(self.precision_every)
 
     def _settings(self, group: Mapping[str, Any]) -> Settings:
-        settings = super()._settings(group)
-        correction = self.constants.correction * self._staleness(settings.beta2)
-        return settings._replace(
-            **self.constants._replace(correction=correction)._asdict(),
+        lr, beta1, beta2, eps, weight_decay, gain, *_ = super()._settings(group)
+        c = self.constants
+        return Settings(
+            lr,
+            beta1,
+            beta2,
             # The correction is divided by √v + ε even where there has been no gradient.
-            eps=max(settings.eps, 1e-20),
+            max(eps, 1e-20),
+            weight_decay,
+            gain,
+            mixing=c.mixing,
+            correction=c.correction * self._staleness(beta2),
+            retention=c.retention,
+            acceleration=c.acceleration,
+            persistence=c.persistence,
+            rate=c.rate,
             spread=1.0 if self.peer is None else 1 / self.gossip_every,
         )

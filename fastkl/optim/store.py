@@ -1,5 +1,6 @@
 """An optimizer's state: flat vectors, which `optimizer.state` shows one parameter at a time."""
 
+import operator
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -56,10 +57,8 @@ class Store:
                 return False
             self._tensors = tensors
         for param, views in zip(tensors.params, self._views, strict=True):
-            shown = state[param]
-            for name, view in views.items():
-                if shown.get(name) is not view:
-                    return False
+            if not all(map(operator.is_, map(state[param].get, views), views.values())):
+                return False
         return True
 
 

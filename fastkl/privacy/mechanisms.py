@@ -27,6 +27,7 @@ def noisy_aggregate(
     per_client: bool = False,
     hardened: bool = False,
     backend: str = "auto",
+    out: Tensor | None = None,
 ) -> Tensor:
     """Σ wₖ·clip(uₖ) + N(0, noise_std²). Its sensitivity to one update is max(wₖ)·clip.
 
@@ -39,9 +40,12 @@ def noisy_aggregate(
         per_client: gives Σ wₖ·(clip(uₖ) + N(0, noise_std²)) instead.
         hardened: draws slower noise that resists attacks on floating point. float64 always does.
         backend: "auto", "reference", "cpu" or "cuda".
+        out: takes the result, which saves a loop the cost of fresh memory. After an error it may
+            hold a part of the sum, without noise.
     """
     noise = _noise(checks.positive("noise_std", noise_std), seed, hardened)
-    return _aggregate(updates, weights, checks.positive("clip", clip), noise, per_client, backend)
+    bound = checks.positive("clip", clip)
+    return _aggregate(updates, weights, bound, noise, backend, per_client, out)
 
 
 def weighted_sum(
@@ -53,7 +57,7 @@ def weighted_sum(
 ) -> Tensor:
     """`noisy_aggregate` without the noise, and without the clipping unless `clip` is given."""
     bound = math.inf if clip is None else checks.positive("clip", clip)
-    return _aggregate(updates, weights, bound, ops.Noise(), False, backend)
+    return _aggregate(updates, weights, bound, ops.Noise(), backend)
 
 
 def clip(update: Tensor, bound: float, *, backend: str = "auto") -> Tensor:
@@ -71,7 +75,7 @@ def add_noise(
 ) -> Tensor:
     """A copy of the vector, plus N(0, noise_std²)."""
     noise = _noise(checks.positive("noise_std", noise_std), seed, hardened)
-    return _aggregate([vector], [1.0], math.inf, noise, False, backend)
+    return _aggregate([vector], [1.0], math.inf, noise, backend)
 
 
 def _noise(deviation: float, seed: int | None, hardened: bool) -> ops.Noise:
@@ -83,13 +87,21 @@ def _noise(deviation: float, seed: int | None, hardened: bool) -> ops.Noise:
 
 
 def _aggregate(
-    updates: Updates, weights: Any, bound: float, noise: ops.Noise, per_client: bool, backend: str
+    updates: Updates,
+    weights: Any,
+    bound: float,
+    noise: ops.Noise,
+    backend: str,
+    per_client: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     shares = _checked_weights(weights)
     total, done, finite = None, 0, []
     for vectors in _batches(updates, len(shares)):
+        if out is not None:
+            _check_out(out, vectors)
         if total is None:
-            total = torch.empty_like(vectors[0])
+            total = torch.empty_like(vectors[0]) if out is None else out
             kernels = ops.select_aggregator(backend, total.device)
             # float32 draws would leave a float64 sum's low bits bare.
             noise = noise._replace(hardened=noise.hardened or total.dtype == torch.float64)
@@ -105,10 +117,20 @@ def _aggregate(
         kernels.weighted_sum(total, done > 0, vectors, scales, streams)
         done += len(vectors)
     assert total is not None
+    torch.autograd.graph.increment_version(total)
     if bad := (~torch.cat(finite)).nonzero().flatten().tolist():
         message = f"updates {abridged(bad)} are not finite, and count as zero"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return total
+
+
+def _check_out(out: Tensor, vectors: Sequence[Tensor]) -> None:
+    like = vectors[0]
+    fits = (out.shape, out.dtype, out.device) == (like.shape, like.dtype, like.device)
+    if not fits or not out.is_contiguous() or out.requires_grad or out.is_neg():
+        raise ValueError(f"out must be a plain {like.dtype} vector like the updates")
+    if any(abs(vector.data_ptr() - out.data_ptr()) < out.nbytes for vector in vectors):
+        raise ValueError("out shares memory with an update")
 
 
 def _scales(norms: Tensor, weights: Sequence[float], bound: float, dtype: torch.dtype) -> Tensor:

@@ -67,11 +67,11 @@ class FederatedTraining:
             for when in ("before", "after"):
                 moments = [federated.Moments(*each[when]) for each in seen.values()]
                 facts[f"disparity_{when}"] = federated.disparity(moments, sizes).total
-        alignments = {
-            f"{client}.{name}": tensor
-            for client, each in found.items()
-            for name, tensor in each["alignment"].items()
-        }
+        alignments: dict[int, nn.Module] = {}
+        for client, each in found.items():
+            if each["alignment"]:
+                alignments[client] = federated.Alignment(self._sites.shape[0])
+                alignments[client].load_state_dict(each["alignment"])
         federation.close()
         return Outcome(federation.model, facts, alignments)
 

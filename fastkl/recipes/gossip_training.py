@@ -84,10 +84,13 @@ class GossipTraining:
         fetched = self._clock()
         self._losses.append(self._clients.backward(list(zip(inputs, targets, strict=True))))
         differentiated = self._clock()
+        lr = self._lr * schedule.cosine(self.done, self.steps)
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = self._lr * schedule.cosine(self.done, self.steps)
+            (group,) = optimizer.param_groups
+            group["lr"] = lr
             optimizer.step()
-            optimizer.zero_grad()
+            for param in group["params"]:  # zero_grad() costs a tenth of a small model's step.
+                param.grad = None
         end = self._clock()
         if self.done not in _TIMED:
             return

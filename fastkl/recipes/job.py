@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastkl.recipes import networks, sites
 from fastkl.recipes.config import Config
@@ -37,7 +37,8 @@ class Job:
 class Outcome(NamedTuple):
     model: nn.Module
     facts: dict[str, Any]
-    alignments: dict[str, Tensor]
+    alignments: dict[int, nn.Module]
+    """By client, on the CPU."""
 
 
 class Training(Protocol):

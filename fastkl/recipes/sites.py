@@ -20,6 +20,7 @@ from fastkl.recipes.config import Config
 
 CENTRE, SPREAD = 0.5, 0.25
 """Models see (pixel − CENTRE) / SPREAD. These are fixed, since statistics would leak."""
+_OFFSET = torch.tensor(-CENTRE / SPREAD)
 _AREA_GROUPS = 8
 _PIECE = 256
 
@@ -40,8 +41,15 @@ class Share(Dataset[tuple[Tensor, Tensor]]):
 
 
 def model_inputs(images: ImageSet, indices: Tensor) -> tuple[Tensor, Tensor]:
-    inputs, targets = images[indices]
-    return inputs.sub_(CENTRE).div_(SPREAD), targets
+    """`indices` may have any shape."""
+    pixels = images.pixels.index_select(0, indices.flatten()).view(
+        *indices.shape, *images.pixels.shape[1:]
+    )
+    white = 255 if pixels.dtype == torch.uint8 else 1
+    inputs, targets = pixels.float(), images.targets[indices]
+    # One pass, in place: this runs in every step.
+    torch.add(_OFFSET, inputs, alpha=1 / (white * SPREAD), out=inputs)
+    return inputs, targets if images.classes else targets.float()
 
 
 @dataclass(frozen=True)

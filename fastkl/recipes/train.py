@@ -69,9 +69,10 @@ def _finish(job: Job, folder: RunFolder, line: dict[str, Any], outcome: Outcome)
         "model.safetensors", outcome.model.state_dict(), model=job.model_name, inputs=inputs
     )
     if outcome.alignments:
-        folder.write_tensors("alignments.safetensors", outcome.alignments)
-    if not job.sites.classes and not outcome.alignments:
-        _write_samples(job, folder, outcome.model)
+        maps = nn.ModuleDict({str(client): each for client, each in outcome.alignments.items()})
+        folder.write_tensors("alignments.safetensors", maps.state_dict())
+    if not job.sites.classes:
+        _write_samples(job, folder, outcome)
     folder.write("result.json", line | outcome.facts)
     # A private run's hold its ledgers.
     if job.config.privacy == "none":
@@ -79,10 +80,15 @@ def _finish(job: Job, folder: RunFolder, line: dict[str, Any], outcome: Outcome)
 
 
 @torch.no_grad()
-def _write_samples(job: Job, folder: RunFolder, model: nn.Module) -> None:
-    shown = [share[0] for share in job.sites.test if len(share)][:_SAMPLES]
-    images, masks = (torch.stack(column) for column in zip(*shown, strict=True))
-    predicted = model.eval()(images.to(job.device)) > 0
-    pixels = ((images * SPREAD + CENTRE).clamp(0, 1) * 255).round().byte()
-    tensors = {"images": pixels, "masks": masks.bool(), "predicted": predicted}
+def _write_samples(job: Job, folder: RunFolder, outcome: Outcome) -> None:
+    """The first test image of each of a few clients."""
+    shown = []
+    for client in [k for k, share in enumerate(job.sites.test) if len(share)][:_SAMPLES]:
+        image, mask = job.sites.test[client][0]
+        inputs = outcome.alignments.get(client, nn.Identity())(image[None])
+        predicted = outcome.model.eval()(inputs.to(job.device))[0] > 0
+        pixels = ((image * SPREAD + CENTRE).clamp(0, 1) * 255).round().byte()
+        shown.append((pixels, mask.bool(), predicted))
+    columns = map(torch.stack, zip(*shown, strict=True))
+    tensors = dict(zip(("images", "masks", "predicted"), columns, strict=True))
     folder.write_tensors("samples.safetensors", tensors)

@@ -41,7 +41,7 @@ def test_the_state_cannot_be_shrunk():
             tensor.untyped_storage().resize_(0)
 
 
-def test_a_gradient_that_is_swapped_in_the_middle_of_a_round_is_refused():
+def test_a_gradient_that_is_swapped_in_the_middle_of_a_round_is_not_read():
     peers = fastkl.simulate(fastkl.topology.ring(2), [1, 1])
     params = [torch.zeros(1000, requires_grad=True) for _ in peers]
     optimizers = [fastkl.GradientTracking([w], peer=p) for w, p in zip(params, peers, strict=True)]
@@ -49,8 +49,8 @@ def test_a_gradient_that_is_swapped_in_the_middle_of_a_round_is_refused():
         param.grad = torch.ones(1000)
     optimizers[0].step()
     params[0].grad.data = torch.ones(1)
-    with pytest.raises(ValueError, match="too little"):
-        optimizers[1].step()
+    optimizers[1].step()
+    assert torch.equal(*params)
 
 
 def test_an_update_whose_storage_has_shrunk_is_refused():

@@ -45,6 +45,16 @@ def test_every_form_of_the_updates_gives_the_same(backend, per_client):
         torch.testing.assert_close(privacy.noisy_aggregate(form, range(5), **options), expected)
 
 
+def test_the_result_can_go_into_a_given_vector(backend):
+    updates, out = torch.randn(3, 50), torch.full((50,), math.nan)
+    options = {"clip": 1, "noise_std": 1, "seed": 0, "backend": backend}
+    assert privacy.noisy_aggregate(iter(updates), [1] * 3, **options, out=out) is out
+    torch.testing.assert_close(out, privacy.noisy_aggregate(updates, [1] * 3, **options))
+    for bad, message in ((updates[2], "shares memory"), (out[1:], "like the updates")):
+        with pytest.raises(ValueError, match=message):
+            privacy.noisy_aggregate(updates, [1] * 3, **options, out=bad)
+
+
 def test_the_parts_make_the_whole(backend):
     updates, options = torch.randn(4, 500), {"seed": 1, "backend": backend}
     clipped = [privacy.clip(update, 2, backend=backend) for update in updates]

@@ -134,14 +134,17 @@ def test_torchrun_gives_the_simulations_model(settings, own, tmp_path, monkeypat
         assert found[name] == pytest.approx(expected[name], rel=1e-3)
 
 
-def test_real_sites_with_masks(tmp_path):
+@pytest.mark.parametrize("length", [["--epochs=15"], ["--method=FedAlign", "--rounds=15"]])
+def test_real_sites_with_masks(length, tmp_path):
     for site, count in (("north", 20), ("south", 10)):
         write_masks(tmp_path / "sites" / site, count)
     settings = {"data": "sites", "root": tmp_path / "sites", "size": 16, "model": "small-unet"}
-    succeeds("train", *flags(settings), "--batch-size=4", "--epochs=15", "--out", tmp_path / "run")
+    succeeds("train", *flags(settings), "--batch-size=4", *length, "--out", tmp_path / "run")
     result = RunFolder(tmp_path / "run").read("result.json")
     assert len(result["clients"]) == 2
     assert result["dice"] > result["iou"] > 0.7
+    samples = safetensors.torch.load_file(tmp_path / "run" / "samples.safetensors")
+    assert (samples["predicted"] == samples["masks"]).float().mean() > 0.9
 
 
 def test_a_run_that_diverges_says_so(own):

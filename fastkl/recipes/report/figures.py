@@ -27,6 +27,8 @@ STYLE: Any = {
 }
 _PANELS_ACROSS = 3
 _MOST_LABELS = 20
+# On a regular graph SGP's line lies on GossipSGD's.
+_DASHES = {"SGP": ":", "CentralizedSGD": "--", "CentralizedAdam": "--"}
 
 
 def curves(table: Table, metric: str) -> bytes | None:
@@ -40,13 +42,11 @@ def curves(table: Table, metric: str) -> bytes | None:
     figure = Figure((max(6.5, 3.3 * across), 2.7 * down + 0.6), layout="constrained")
     lines = {}
     for place, row in enumerate(rows, 1):
-        axes = figure.add_subplot(down, across, place)
+        beside = figure.axes[-1] if (place - 1) % across else None
+        axes = figure.add_subplot(down, across, place, sharey=beside)
         for index, column in enumerate(table.columns):
             if points := series.get((row, column)):
-                style: Any = {
-                    "color": f"C{index}",
-                    "linestyle": "--" if "Centralized" in column else "-",
-                }
+                style: Any = {"color": f"C{index}", "linestyle": _DASHES.get(column, "-")}
                 (lines[column],) = axes.plot(
                     list(points), list(points.values()), marker=".", **style
                 )

@@ -154,14 +154,14 @@ class Table:
         return {column: cell for (its_row, column), cell in self.cells.items() if its_row == row}
 
     def orderings(self, row: str, metric: str) -> tuple[int, list[tuple[str, str]]]:
-        """How many pairs the paper ranks, and those of them, better first, that are reversed."""
+        """How many pairs the paper ranks, and those of them, better first, that are not so here."""
         pairs = [
             (cell.published[metric], figure.mean, column)
             for column, cell in self.in_row(row).items()
             if metric in cell.published and (figure := cell.figure(metric))
         ]
         ranked = list(itertools.combinations(sorted(pairs, reverse=True), 2))
-        return len(ranked), [(a[2], b[2]) for a, b in ranked if a[1] < b[1]]
+        return len(ranked), [(a[2], b[2]) for a, b in ranked if a[1] <= b[1]]
 
 
 def collect(root: Path) -> list[Table]:
