@@ -74,10 +74,13 @@ class Client:
                 self.alignment.to(site.trainer.device)
         if self.alignment is None and "conclusion" in site.shared:
             self.fit(site.shared["conclusion"])
-        return self._spent()
+        return self._note_spent()
 
-    def join(self, attempt: int, roster: int, training: bool) -> dict[str, Any]:
-        """Pays for the round if it can, and makes a key."""
+    def join(
+        self, attempt: int, roster: int, spent: list[Any] | None, training: bool
+    ) -> dict[str, Any]:
+        """Pays for the round if it can, and makes a key. `spent` is the server's ledger."""
+        self._site.note_spent("server", spent)
         self._attempt, joins = attempt, True
         self._site.shared["roster"] = roster
         if training and self._ledger is not None:
@@ -90,7 +93,7 @@ class Client:
                 joins = False
         self._masker = privacy.Masker() if self._settings.secure else None
         key = self._masker and self._masker.public_key.hex()
-        return {"joins": joins, "key": key, "spent": self._spent()}
+        return {"joins": joins, "key": key, "spent": self._note_spent()}
 
     def summarise(self, upload: dict[str, Any]) -> Tensor | None:
         summary = self._settings.method.summarise(self._survey())
@@ -105,7 +108,7 @@ class Client:
             alignment = self._settings.method.fit(self._survey(), conclusion)
             self.alignment = alignment.to(self._site.trainer.device)
             self._save()
-        return self._spent()
+        return self._note_spent()
 
     def train(self, mean_effective_steps: float, upload: dict[str, Any]) -> Tensor:
         site, method, trainer = self._site, self._settings.method, self._site.trainer
@@ -217,6 +220,7 @@ class Client:
         assert self._ledger is not None
         multiplier = self._site.plan.statistics_release().noise_multiplier
         self._ledger.charge(multiplier)
+        self._note_spent()
         seed = self._secrets("statistics").noise_seed()
         return privacy.add_noise(statistic, multiplier * sensitivity, seed=seed)
 
@@ -248,8 +252,11 @@ class Client:
         assert self._ledger is not None
         return Secrets(self._settings.privacy, purpose, self._index, self._ledger.releases)
 
-    def _spent(self) -> list[Any] | None:
-        return None if self._ledger is None else self._ledger.state_dict()["charged"]
+    def _note_spent(self) -> list[Any] | None:
+        """Here as well as at the server, so that the guarantee is true even if that is gone."""
+        charged = None if self._ledger is None else self._ledger.state_dict()["charged"]
+        self._site.note_spent(self._index, charged)
+        return charged
 
     def _save(self) -> None:
         alignment = None if self.alignment is None else self.alignment.state_dict()

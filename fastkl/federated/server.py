@@ -46,7 +46,7 @@ class Server:
         resumed = self._resume()
         if protection is not None and protection.unit == "client":
             self._ledger = self._store.ledger(protection, resumed)
-            self._note_spent("server", self._ledger.state_dict()["charged"])
+            site.note_spent("server", self._ledger.state_dict()["charged"])
             if len(site.plan.members) < _FEW_CLIENTS:
                 warnings.warn(
                     f"with {len(site.plan.members)} clients, the noise that hides one leaves "
@@ -58,7 +58,7 @@ class Server:
         for client, spent in self._ask(
             "start", self._everyone, sizes=site.plan.sizes, state=site.publish()
         ):
-            self._note_spent(client, spent)
+            self._site.note_spent(client, spent)
 
     def rounds(self) -> Iterator[Round]:
         site = self._site
@@ -81,6 +81,9 @@ class Server:
 
     def _run_round(self) -> None:
         site, settings, plan = self._site, self._settings, self._site.plan
+        left, fewest = len(set(plan.members) - self._star.lost), settings.fewest_clients
+        if left < fewest:
+            raise PeerError(f"a round needs {fewest} of the clients, and there remain {left}")
         if self._absent != (absent := sorted(self._star.lost | self._exhausted)):
             self._absent = absent
             site.shared["roster"] += 1
@@ -123,7 +126,7 @@ class Server:
         for client, spent in self._ask(
             "fit", self._present(), conclusion=site.shared["conclusion"]
         ):
-            self._note_spent(client, spent)
+            self._site.note_spent(client, spent)
 
     def _cohort(self) -> list[int]:
         settings, plan = self._settings, self._site.plan
@@ -137,20 +140,18 @@ class Server:
     def _join(self, cohort: Sequence[int], training: bool) -> dict[int, str | None]:
         """The clients that can afford to take part, with their keys."""
         self._attempt += 1
-        keys, roster = {}, self._site.shared["roster"]
+        keys = {}
+        news = {"roster": self._site.shared["roster"], "spent": self._site.spent.get("server")}
         for client, reply in self._ask(
-            "join", cohort, attempt=self._attempt, roster=roster, training=training
+            "join", cohort, attempt=self._attempt, training=training, **news
         ):
-            self._note_spent(client, reply["spent"])
+            self._site.note_spent(client, reply["spent"])
             if reply["joins"]:
                 keys[client] = reply["key"]
             else:
                 self._exhausted.add(client)
-        left = len(set(self._site.plan.members) - self._star.lost)
-        fewest = self._settings.fewest_clients
-        if left < fewest:
-            raise RuntimeError(f"{left} clients are left, and a round needs {fewest}")
-        if len(set(self._site.plan.members) - self._star.lost - self._exhausted) < fewest:
+        able = set(self._site.plan.members) - self._star.lost - self._exhausted
+        if len(able) < self._settings.fewest_clients:
             raise privacy.BudgetSpent
         return keys
 
@@ -223,11 +224,7 @@ class Server:
     def _charge(self, release: Release, planned: int) -> None:
         assert self._ledger is not None
         charge(self._ledger, release, 1, planned)
-        self._note_spent("server", self._ledger.state_dict()["charged"])
-
-    def _note_spent(self, keeper: int | str, charged: list[Any] | None) -> None:
-        if charged is not None:
-            self._site.spent[str(keeper)] = charged
+        self._site.note_spent("server", self._ledger.state_dict()["charged"])
 
     def _secrets(self, purpose: str) -> Secrets:
         assert self._settings.privacy is not None

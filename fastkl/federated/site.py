@@ -46,6 +46,10 @@ class Site:
     def make_plan(self, sizes: list[int]) -> None:
         self._plan = self._plan or Plan(self.settings, sizes)
 
+    def note_spent(self, keeper: int | str, charged: list[Any] | None) -> None:
+        if charged is not None:
+            self.spent[str(keeper)] = charged
+
     def terms(self) -> dict[str, Any]:
         shapes = [list(tensor.shape) for tensor in self.model.state_dict().values()]
         trained = [param.requires_grad for param in self.model.parameters()]

@@ -292,6 +292,26 @@ def test_a_dropout_is_charged_one_round():
     assert run.guarantee.epsilon == pytest.approx(1)
 
 
+def test_a_round_with_too_few_clients_is_refused_before_it_is_charged():
+    datasets = [dataset(0, 5), Failing(*dataset(1, 5).tensors)]
+    datasets[1].error = PeerError("its disk is gone")
+    run = federation("FedAvg", datasets=datasets, privacy=Privacy("client", 1, 1e-5), secure=True)
+    with pytest.warns(UserWarning, match="dropped out"), pytest.raises(PeerError, match="needs 2"):
+        list(run.run())
+    one_round = privacy.epsilon(privacy.calibrate(1, 4, 1e-5), 1, 1e-5)
+    assert run.guarantee.epsilon == pytest.approx(one_round)
+
+
+def test_statistics_count_even_if_their_round_fails():
+    datasets = [dataset(0, 5), Failing(*dataset(1, 5).tensors)]
+    run = federation(datasets=datasets, privacy=Privacy("record", 1, 1e-5), **WHOLE)
+    datasets[1].error = OSError("its disk is gone")
+    with pytest.raises(OSError, match="disk"):
+        list(run.run())
+    one_release = privacy.epsilon(privacy.calibrate(0.1, 2, 1e-5), 1, 1e-5)
+    assert run.guarantee.epsilon == pytest.approx(one_release)
+
+
 def test_buffers_never_leave_a_private_client():
     class Remembering(nn.Module):
         def __init__(self):

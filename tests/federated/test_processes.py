@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from fastkl import PeerError
+from fastkl import PeerError, privacy
 from fastkl.federated import Privacy
 from tests.comm.ranks import results, run_ranks
 from tests.federated.federations import SIZES, dataset, federation, trained, weights
@@ -121,3 +121,19 @@ def with_dying_server(rank, _):
 def test_clients_stop_when_the_server_dies(tmp_path):
     for outcome in run_ranks(with_dying_server, 3, tmp_path, absent=[0]).values():
         assert "the server has stopped" in outcome["error"]
+
+
+def with_server_dying_after_the_uploads(rank, _, unit):
+    run = federation("FedAvg", privacy=Privacy(unit, 1, 1e-5), batch_size=99, timeout=60)
+    if rank == 0:
+        run._server._apply = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(PeerError, match="the server has stopped"):
+        list(run.run())
+    return run.guarantee.epsilon
+
+
+@pytest.mark.parametrize("unit", ["record", "client"])
+def test_a_clients_guarantee_counts_a_round_that_the_server_never_finished(unit, tmp_path):
+    outcomes = run_ranks(with_server_dying_after_the_uploads, 3, tmp_path, unit, absent=[0])
+    one_round = privacy.epsilon(privacy.calibrate(1, 4, 1e-5), 1, 1e-5)
+    assert results(outcomes) == pytest.approx([one_round] * 2)
