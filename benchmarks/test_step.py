@@ -35,6 +35,8 @@ TABLES = {
 }
 # CorrectedAdam sends its second moment in one round of this many.
 PERIOD = 8
+# Decent-DP updates its moments in one step of this many.
+ACCUMULATED = 4
 
 
 def peers_of(case, ours, params, passes):
@@ -51,7 +53,7 @@ def peers_of(case, ours, params, passes):
     if case.degree and case.form == "float32" and importlib.util.find_spec("decent_dp"):
         from decent_dp.optim import AccumAdamW
 
-        theirs = AccumAdamW(params, lr=1e-6)
+        theirs = AccumAdamW(params, lr=1e-6, accum_iter=ACCUMULATED)
         # A check of torch's that it calls by an older name.
         theirs._cuda_graph_capture_health_check = lambda: None
         peers["Decent-DP"] = theirs.step
@@ -72,7 +74,8 @@ def test_step(table, case, device, copy, benchmark, report):
     passes = one_client.passes_of_steps(ours, PERIOD)
     moved = sum(map(one_client.bytes_moved, passes)) / PERIOD
     peers = {"copy": copy, **peers_of(case, ours, params, passes[: len(passes) // PERIOD])}
-    seconds, ratios = timing.interleaved(benchmark, ours.step, peers)
+    periods = {"ours": PERIOD if case.rule == "CorrectedAdam" else 1, "Decent-DP": ACCUMULATED}
+    seconds, ratios = timing.interleaved(benchmark, ours.step, peers, periods=periods)
     assert all(param.isfinite().all() for param in params)
     row = {"Step": case.rule, "Degree": str(case.degree or "alone")}
     if table != "ResNet-50":

@@ -18,12 +18,17 @@ def seconds(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(benchmark, ours, peers, rounds=ROUNDS):
-    """Our median seconds, and for each peer the median of our time over its."""
+def interleaved(benchmark, ours, peers, rounds=ROUNDS, periods=None):
+    """Our median seconds, and for each peer the median of our time over its.
+
+    A call whose cost goes in a cycle is timed over whole `periods`, given by its name or "ours".
+    """
     calls = {**peers, "ours": ours}
     for call in calls.values():
         seconds(call, WARM_UP)
     repeats = {name: int(_LEAST_SECONDS / seconds(call, 1)) + 1 for name, call in calls.items()}
+    for name, period in (periods or {}).items():
+        repeats[name] = -(-repeats.get(name, 1) // period) * period
     times = {name: [] for name in calls}
 
     def run(*names):

@@ -29,7 +29,16 @@ FEDERATIONS = {
     "FedAlign": {"privacy": Privacy("record", 50, 1e-5, seed=0), "secure": True, "batch_size": 99},
     "SCAFFOLD": {},
 }
-RUN = {"data": "classes", "root": "images", "size": 2, "model": "tests.release.saved:tiny", "clients": 2, "batch_size": 4, "epochs": 2, "evaluations": 2}  # fmt: skip
+RUN = {
+    "data": "classes",
+    "root": "images",
+    "size": 2,
+    "model": "tests.release.saved:tiny",
+    "clients": 2,
+    "batch_size": 4,
+    "epochs": 2,
+    "evaluations": 2,
+}
 
 
 def tiny(shape, classes):

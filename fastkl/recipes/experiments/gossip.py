@@ -139,8 +139,9 @@ def costs(scale: str) -> Experiment:
     table_6 = {"SGP": (0, 1), "GradientTracking": (1, 2), "QGM": (1, 1), "KLAdam": (2, 1)}
     metrics = "state_vectors", "vectors_sent", "step_ms"
     published = {name: dict(zip(metrics, row, strict=False)) for name, row in table_6.items()}
-    shorter = {"epochs": 1} if scale == "paper" else {}
-    cells = _row("α = 0.01", scale, "8-ring", published, alpha=0.01, **shorter)[:-1]
+    # Runs of its own, so that no time comes from one that had other jobs beside it.
+    own = {"evaluations": 1} | ({"epochs": 1} if scale == "paper" else {})
+    cells = _row("α = 0.01", scale, "8-ring", published, alpha=0.01, **own)[:-1]
     return Experiment("The cost of a round, per client", cells, 1, metrics)
 
 
