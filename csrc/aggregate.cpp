@@ -22,6 +22,16 @@ struct Simd {
   static FASTKL_INLINE F from_bits(W w) { return bits<F>(w); }
   static FASTKL_INLINE W to_bits(F f) { return bits<W>(f); }
   static FASTKL_INLINE F root(F f) { return sqrt(f); }
+
+  static FASTKL_INLINE W rotated(W w, int by) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // AVX2 has no rotation, but can move whole bytes in one instruction.
+    const W words = {0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c};
+    const W order = words + (by == 8 ? 0x02010003 : 0x01000302);
+    if (by % 8 == 0) return bits<W>(_mm256_shuffle_epi8(bits<__m256i>(w), bits<__m256i>(order)));
+#endif
+    return w << by | w >> (32 - by);
+  }
 };
 
 int threads_for(int64_t elements, int most) {
@@ -76,14 +86,14 @@ void sum_squares(const Vectors& vectors, double* parts, int threads) {
 }
 
 template <int Rows, class T>
-FASTKL_INLINE void add_rows(T* tile, const T* const* rows, const T* scales, int count) {
+FASTKL_INLINE void add_rows(T* tile, const T* const* rows, const T* scales, int count,
+                            bool fetched) {
   using V = Vector<T>;
   int i = 0;
   for (; i + kLanes<T> <= count; i += kLanes<T>) {
     V total = load<V>(tile + i);
     for (int k = 0; k < Rows; ++k) {
-      // The next tile's part of this row, which is then on its way while noise is drawn.
-      prefetch_ahead(rows[k] + i, kTile * sizeof(T));
+      if (!fetched) prefetch_ahead(rows[k] + i, kTile * sizeof(T));
       total += scales[k] * load<V>(rows[k] + i);
     }
     store(tile + i, total);
@@ -97,25 +107,28 @@ template <class T>
 void add_vectors(const Sum& sum, T* tile, int64_t first, int count) {
   const T* rows[kRowsAtOnce];
   T scales[kRowsAtOnce];
+  const bool fetched = sum.streams && !sum.hardened;  // by add_noise
   int held = 0;
   for (int64_t k = 0; k < sum.vectors.count; ++k) {
     if (sum.scales[k] == 0) continue;
     rows[held] = reinterpret_cast<const T*>(sum.vectors.rows[k]) + first;
     scales[held] = sum.scales[k];
-    if (++held == kRowsAtOnce) add_rows<kRowsAtOnce>(tile, rows, scales, count), held = 0;
+    if (++held == kRowsAtOnce) add_rows<kRowsAtOnce>(tile, rows, scales, count, fetched), held = 0;
   }
-  for (int k = 0; k < held; ++k) add_rows<1>(tile, rows + k, scales + k, count);
+  for (int k = 0; k < held; ++k) add_rows<1>(tile, rows + k, scales + k, count, fetched);
 }
 
 // Calls `use` with each vector of blocks under a tile, and the place of its first draw.
-template <int Draws, class Use>
-FASTKL_INLINE void for_blocks(const Sum& sum, int64_t stream, int64_t first, int count, Use use) {
+template <int Draws, class Call, class Use>
+FASTKL_INLINE void for_blocks(const Sum& sum, int64_t stream, int64_t first, int count,
+                              Call meanwhile, Use use) {
   Words lanes;
   for (int lane = 0; lane < kLanes<float>; ++lane) lanes[lane] = lane;
   for (int group = 0; group < count; group += kGroup * Draws) {
     for (int lane = 0; lane < kGroup; lane += kLanes<float>) {
       Words block[16];
-      chacha20(sum.key, sum.first_stream + stream, (first + group) / Draws + lane, lanes, block);
+      const uint64_t counter = (first + group) / Draws + lane;
+      chacha20<Simd>(sum.key, sum.first_stream + stream, counter, lanes, block, meanwhile);
       use(block, group + lane);
     }
   }
@@ -123,7 +136,17 @@ FASTKL_INLINE void for_blocks(const Sum& sum, int64_t stream, int64_t first, int
 
 void add_noise(const Sum& sum, int64_t stream, float* tile, int64_t first, int count) {
   const float deviation = sum.deviations[stream];
-  for_blocks<kDraws>(sum, stream, first, count, [&](const Words(&block)[16], int at) {
+  // The rows' next tile is asked for a little at a time, so that it arrives while noise is drawn.
+  // A block has as many pairs of rounds as draws, so the calls cover that tile exactly.
+  const int64_t rows = stream ? 0 : sum.vectors.count;
+  int ahead = kTile * sizeof(float);
+  const auto fetch = [&] {
+    for (int64_t k = 0; ahead % 64 == 0 && k < rows; ++k) {
+      prefetch_ahead(sum.vectors.rows[k] + first * sizeof(float), ahead);
+    }
+    ahead += kVectorBytes;
+  };
+  for_blocks<kDraws>(sum, stream, first, count, fetch, [&](const Words(&block)[16], int at) {
     Floats draws[kDraws];
     normals<Simd>(block, draws);
     for (int j = 0; j < kDraws; ++j) {
@@ -135,7 +158,7 @@ void add_noise(const Sum& sum, int64_t stream, float* tile, int64_t first, int c
 
 template <class T>
 void add_hardened_noise(const Sum& sum, int64_t stream, T* tile, int64_t first, int count) {
-  for_blocks<kHardenedDraws>(sum, stream, first, count, [&](const Words(&blocks)[16], int at) {
+  const auto add = [&](const Words(&blocks)[16], int at) {
     for (int lane = 0; lane < kLanes<float>; ++lane) {
       uint32_t block[16];
       for (int i = 0; i < 16; ++i) block[i] = blocks[i][lane];
@@ -145,7 +168,8 @@ void add_hardened_noise(const Sum& sum, int64_t stream, T* tile, int64_t first, 
         tile[at + lane + j * kGroup] += sum.deviations[stream] * draws[j];
       }
     }
-  });
+  };
+  for_blocks<kHardenedDraws>(sum, stream, first, count, [] {}, add);
 }
 
 template <class T>

@@ -23,6 +23,7 @@ struct OneLane {
   FASTKL_LANE F from_bits(W w) { return same_bits<F>(w); }
   FASTKL_LANE W to_bits(F f) { return same_bits<W>(f); }
   FASTKL_LANE F root(F f) { return ::sqrtf(f); }
+  FASTKL_LANE W rotated(W w, int by) { return w << by | w >> (32 - by); }
 
   template <class To, class From>
   FASTKL_LANE To same_bits(From from) {
@@ -76,7 +77,7 @@ FASTKL_SHARED void sum_of_thread(const Sum& sum, int64_t counter) {
   }
   for (int64_t stream = 0; stream < sum.streams; ++stream) {
     uint32_t block[16];
-    chacha20(sum.key, sum.first_stream + stream, counter, 0u, block);
+    chacha20<OneLane>(sum.key, sum.first_stream + stream, counter, 0u, block, [] {});
     if constexpr (Hardened) {
       double draws[kCount];
       hardened_normals(block, draws);

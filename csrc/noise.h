@@ -24,23 +24,22 @@ struct Key {
   uint32_t words[8];
 };
 
-template <class W>
-FASTKL_SHARED W rotated(W word, int by) {
-  return word << by | word >> (32 - by);
-}
-
-template <class W>
+// `Lanes` names the types of words (W) and floats (F), and has their few operations that differ
+// between devices.
+template <class Lanes, class W>
 FASTKL_SHARED void quarter_round(W& a, W& b, W& c, W& d) {
-  a += b, d = rotated(d ^ a, 16);
-  c += d, b = rotated(b ^ c, 12);
-  a += b, d = rotated(d ^ a, 8);
-  c += d, b = rotated(b ^ c, 7);
+  a += b, d = Lanes::rotated(d ^ a, 16);
+  c += d, b = Lanes::rotated(b ^ c, 12);
+  a += b, d = Lanes::rotated(d ^ a, 8);
+  c += d, b = Lanes::rotated(b ^ c, 7);
 }
 
 // RFC 8439's block function, with its last four words as a 64-bit counter and a 64-bit stream.
-// `lane` is added to the counter's low word, which it must not carry out of.
-template <class W>
-FASTKL_SHARED void chacha20(const Key& key, uint64_t stream, uint64_t counter, W lane, W (&x)[16]) {
+// `lane` is added to the counter's low word, which it must not carry out of. `meanwhile` is called
+// before each pair of rounds.
+template <class Lanes, class W, class Call>
+FASTKL_SHARED void chacha20(const Key& key, uint64_t stream, uint64_t counter, W lane, W (&x)[16],
+                            Call meanwhile) {
   const uint32_t* k = key.words;
   const uint32_t start[16] = {
       0x61707865, 0x3320646e, 0x79622d32, 0x6b206574,
@@ -49,20 +48,20 @@ FASTKL_SHARED void chacha20(const Key& key, uint64_t stream, uint64_t counter, W
   for (int i = 0; i < 16; ++i) x[i] = W{} + start[i];
   x[12] += lane;
   for (int round = 0; round < 20; round += 2) {
-    quarter_round(x[0], x[4], x[8], x[12]);
-    quarter_round(x[1], x[5], x[9], x[13]);
-    quarter_round(x[2], x[6], x[10], x[14]);
-    quarter_round(x[3], x[7], x[11], x[15]);
-    quarter_round(x[0], x[5], x[10], x[15]);
-    quarter_round(x[1], x[6], x[11], x[12]);
-    quarter_round(x[2], x[7], x[8], x[13]);
-    quarter_round(x[3], x[4], x[9], x[14]);
+    meanwhile();
+    quarter_round<Lanes>(x[0], x[4], x[8], x[12]);
+    quarter_round<Lanes>(x[1], x[5], x[9], x[13]);
+    quarter_round<Lanes>(x[2], x[6], x[10], x[14]);
+    quarter_round<Lanes>(x[3], x[7], x[11], x[15]);
+    quarter_round<Lanes>(x[0], x[5], x[10], x[15]);
+    quarter_round<Lanes>(x[1], x[6], x[11], x[12]);
+    quarter_round<Lanes>(x[2], x[7], x[8], x[13]);
+    quarter_round<Lanes>(x[3], x[4], x[9], x[14]);
   }
   for (int i = 0; i < 16; ++i) x[i] += start[i];
   x[12] += lane;
 }
 
-// `Lanes` names the types of words (W) and floats (F), and converts between them.
 template <class Lanes, class F = typename Lanes::F>
 FASTKL_SHARED F logarithm(F value) {
   // Splits off a power of two, which leaves a factor between the roots of 1/2 and 2.
@@ -76,11 +75,18 @@ FASTKL_SHARED F logarithm(F value) {
 // Box-Muller, three words a pair. With a radius from 64 bits the tail ends at 9.49 deviations.
 template <class Lanes, class W = typename Lanes::W, class F = typename Lanes::F>
 FASTKL_SHARED void normals(const W (&block)[16], F (&draws)[kDraws]) {
+  // Stage by stage, since one pair's whole chain is too long for a CPU to overlap with the next.
+  F radii[kDraws / 2];
   for (int pair = 0; pair < kDraws / 2; ++pair) {
-    const W high = block[3 * pair], low = block[3 * pair + 1], turn = block[3 * pair + 2];
-    const F uniform =
+    const W high = block[3 * pair], low = block[3 * pair + 1];
+    radii[pair] =
         Lanes::from_unsigned(high) * 0x1p-32f + (Lanes::from_unsigned(low) + 0.5f) * 0x1p-64f;
-    const F radius = Lanes::root(0.f - 2.f * logarithm<Lanes>(uniform));
+  }
+  for (F& radius : radii) radius = 0.f - 2.f * logarithm<Lanes>(radius);
+  for (F& radius : radii) radius = Lanes::root(radius);
+  for (int pair = 0; pair < kDraws / 2; ++pair) {
+    const W turn = block[3 * pair + 2];
+    const F radius = radii[pair];
     const W quadrant = (turn + (1u << 29)) >> 30;
     const F a = (Lanes::from_signed(turn - (quadrant << 30)) + 0.5f) * float(kTwoPi * 0x1p-32);
     const F t = a * a;

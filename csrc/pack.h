@@ -1,6 +1,6 @@
 // Several SIMD vectors that are computed side by side.
 //
-// A rule is one long chain of dependent operations. Two chains at once keep the processor's units
+// A rule is one long chain of dependent operations. Several at once keep the processor's units
 // busy, and share the cost of the branches and of the loop over the neighbours.
 #pragma once
 

@@ -81,8 +81,10 @@ FASTKL_INLINE Floats reciprocal(const Floats& v) {
 }
 #endif
 
+constexpr int kPrefetchBytes = kVectorBytes == 64 ? 1024 : 512;
+
 // Past the end of a buffer it does nothing.
-FASTKL_INLINE void prefetch_ahead(const void* from, int bytes = 1024) {
+FASTKL_INLINE void prefetch_ahead(const void* from, int bytes = kPrefetchBytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
 }
 

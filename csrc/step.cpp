@@ -18,7 +18,8 @@ constexpr int64_t kElementsPerThread = 1 << 13;
 constexpr int64_t kPastCacheFrom = 1 << 20;
 // Messages are gathered in cache and written this many elements at a time.
 constexpr int kBurst = 64;
-constexpr int kSideBySide = 2;
+// Measured: narrower vectors need more of them to hide a division, and past four they spill.
+constexpr int kSideBySide = kVectorBytes == 32 ? 4 : 2;
 // Bounds a run, so that its count fits an int.
 constexpr int64_t kLongestRun = 1 << 20;
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastkl import checks, ops
+from fastkl import checks, flat, ops
 from fastkl.checks import abridged
 
 Updates = Tensor | Iterable[Tensor]
@@ -101,7 +101,7 @@ def _aggregate(
         if out is not None:
             _check_out(out, vectors)
         if total is None:
-            total = torch.empty_like(vectors[0]) if out is None else out
+            total = _vector_like(vectors[0]) if out is None else out
             kernels = ops.select_aggregator(backend, total.device)
             # float32 draws would leave a float64 sum's low bits bare.
             noise = noise._replace(hardened=noise.hardened or total.dtype == torch.float64)
@@ -122,6 +122,11 @@ def _aggregate(
         message = f"updates {abridged(bad)} are not finite, and count as zero"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return total
+
+
+def _vector_like(vector: Tensor) -> Tensor:
+    # NumPy asks for huge pages. With torch's memory, page faults cost as much as the sum.
+    return flat.zeros(vector.numel(), vector.dtype, vector.device).view(vector.shape)
 
 
 def _check_out(out: Tensor, vectors: Sequence[Tensor]) -> None:

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -151,10 +152,14 @@ def test_a_thousand_updates_are_held_one_at_a_time():
 
 def test_nothing_the_size_of_the_updates_is_allocated():
     updates = torch.randn(20, 100_000)
+    privacy.add_noise(torch.zeros(1), 1)  # A first call imports modules.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        tracemalloc.start()
         privacy.noisy_aggregate(updates, [1] * 20, clip=1, noise_std=1, per_client=True)
-    allocated = sum(max(0, event.self_cpu_memory_usage) for event in recording.events())
-    assert updates[0].nbytes <= allocated < 1.2 * updates[0].nbytes
+        by_numpy = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    by_torch = sum(max(0, event.self_cpu_memory_usage) for event in recording.events())
+    assert updates[0].nbytes <= by_numpy + by_torch < 1.2 * updates[0].nbytes
 
 
 @pytest.mark.parametrize("name", ["clip", "noise_std"])
