@@ -6,7 +6,7 @@ parameters have different memory formats can still exchange messages.
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +19,16 @@ ALIGNMENT = 16
 HEADER = 32
 """Elements before a message's main vector. The first is 1 if the message is not finite."""
 
-_CACHE_LINE = 64
+_CACHE_LINE, _PAGE = 64, 4096
+# Buffers that all start alike within a page compete for the same few ways of a cache.
+_starts = count(0, 5 * _CACHE_LINE)
 
 
 class Layout:
     def __init__(self, shapes: Iterable[Sequence[int]]) -> None:
         self.shapes = tuple(tuple(shape) for shape in shapes)
         self.counts = tuple(math.prod(shape) for shape in self.shapes)
-        padded = (-(-count // ALIGNMENT) * ALIGNMENT for count in self.counts)
+        padded = (-(-size // ALIGNMENT) * ALIGNMENT for size in self.counts)
         *offsets, self.size = accumulate(padded, initial=0)
         self.offsets = tuple(offsets)
 
@@ -67,6 +69,6 @@ def zeros(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu" or not length:
             return torch.zeros(length, dtype=dtype, device=device)
         size = length * dtype.itemsize
-        memory = np.zeros(size + _CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % _CACHE_LINE
+        memory = np.zeros(size + _PAGE, np.uint8)
+        start = (next(_starts) - memory.ctypes.data) % _PAGE
         return torch.from_numpy(memory[start : start + size]).view(dtype)
