@@ -41,8 +41,10 @@ def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
     for settings in blocks(page, "toml"):
         (tmp_path / "run.toml").write_text(settings)
     for command in commands(page):
+        if "all" in command and "--estimate" not in command:
+            command[command.index("all")] = "costs"
         shorter = {
-            "reproduce": ["--scale=smoke", "--jobs=1", *["--estimate"] * ("all" in command)],
+            "reproduce": ["--scale=smoke", "--jobs=1"],
             "study": ["--steps=1", "--jobs=1", "--method=SGP", "--dataset=fashion-mnist"],
         }
         assert succeeds(*command, *shorter.get(command[0], []))

@@ -119,13 +119,15 @@ def reproduce(
 ) -> None:
     """Run the papers' experiments, on their data or yours. Finished runs are skipped."""
     with as_messages(_RESUME):
-        runs = reproducing.plan(names, scale, out, _given(flags))
+        plan = reproducing.plan(names, scale, out, _given(flags))
+        runs = plan.runs
         todo = {path: config for path, config in runs.items() if not RunFolder(path).finished}
         minutes = timedelta(minutes=max(1, round(reproducing.estimate(todo, jobs) / 60)))
         rest = f" The rest take roughly {str(minutes)[:-3]} (h:mm)." if todo else ""
         typer.echo(f"{len(runs) - len(todo)} of {len(runs)} runs are finished.{rest}")
         if estimate:
             return
+        plan.save()
         torch.set_flush_denormal(True)
         with _progress() as progress:
             overall = progress.add_task("Runs", total=len(todo))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +27,19 @@ _OVERHEAD = 1.3
 _PER_SAMPLE_GRADIENTS = 3
 
 
-def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]) -> Runs:
-    """Every run that the experiments need. It writes each one's table of runs for the report.
+class Plan(NamedTuple):
+    runs: Runs
+    tables: dict[Path, dict[str, Any]]
+    """For the report: which runs fill each cell of an experiment."""
+
+    def save(self) -> None:
+        for file, table in self.tables.items():
+            with files.replacing(file) as stream:
+                stream.write(json.dumps(table, indent=1).encode())
+
+
+def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]) -> Plan:
+    """Every run that the experiments need.
 
     A run's folder is named after its settings, so experiments share the runs they have in common.
     """
@@ -59,10 +70,7 @@ def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]
             **experiment._asdict(),
             **{"name": name, "scale": scale, "changes": altered, "cells": cells},
         }
-    for file, table in tables.items():
-        with files.replacing(file) as stream:
-            stream.write(json.dumps(table, indent=1).encode())
-    return runs
+    return Plan(runs, tables)
 
 
 def _config(settings: Mapping[str, Any], changes: Mapping[str, Any], seed: int) -> Config:

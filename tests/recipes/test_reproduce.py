@@ -59,11 +59,18 @@ def test_every_recipe_at_smoke_scale(name, standard_data, tmp_path):
         ]
 
 
+def test_an_estimate_writes_nothing(standard_data, tmp_path):
+    places = "--root", standard_data, "--out", tmp_path
+    assert "roughly" in succeeds("reproduce", "graphs", "--scale=smoke", "--estimate", *places)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(tmp_path):
-    configs = reproduce.plan(["all"], "paper", tmp_path, {}).values()
+    plan = reproduce.plan(["all"], "paper", tmp_path, {})
+    plan.save()
     ours = {
         (c.data, c.model, c.batch, c.epochs, c.weight_decay, c.lr)
-        for c in configs
+        for c in plan.runs.values()
         if c.method == "KLAdam"
     }
     assert ours == {
@@ -78,7 +85,9 @@ def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(t
 
 def test_the_best_and_worst_of_five_are_dropped_and_reversals_found(tmp_path):
     scores = {"FedAvg": [50, 10, 52, 99, 54], "FedAlign": [51] * 5, "FedNova": [70] * 2}
-    for path, config in reproduce.plan(["fedalign"], "small", tmp_path, {}).items():
+    plan = reproduce.plan(["fedalign"], "small", tmp_path, {})
+    plan.save()
+    for path, config in plan.runs.items():
         values = scores.get(config.method, [])
         if (config.data, config.noise) == ("cifar10", 0.05) and config.seed < len(values):
             path.mkdir(parents=True)
@@ -143,7 +152,7 @@ def activation_bytes(model, shape):
     ("name", "shape", "classes"), [("16-clients", (3, 32, 32), 100), ("kvasir", (3, 256, 256), 0)]
 )
 def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, shape, classes, tmp_path):
-    config = next(iter(reproduce.plan([name], "paper", tmp_path, {}).values()))
+    config = next(iter(reproduce.plan([name], "paper", tmp_path, {}).runs.values()))
     model = networks.build(config.model or "unet", shape, classes, 0)
     # CorrectedAdam holds the most: weights, gradient, four state vectors and four of messages.
     vectors = 10 * config.client_count + 10

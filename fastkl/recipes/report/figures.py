@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import matplotlib
+import networkx
 import numpy as np
 import safetensors.numpy
 from matplotlib.axes import Axes
@@ -98,11 +99,11 @@ def label_distribution(partition: Mapping[str, Any]) -> bytes:
 def network(graph: Graph) -> bytes:
     figure = Figure((3.2, 3.2), layout="constrained")
     axes = figure.subplots()
-    turns = 2 * np.pi * np.arange(graph.size) / graph.size
-    places = np.stack([np.sin(turns), np.cos(turns)], 1)
-    for client in range(graph.size):
-        for other in graph.neighbours(client):
-            axes.plot(*places[[client, other]].T, color="0.6", linewidth=1, zorder=1)
+    links = networkx.Graph({client: graph.neighbours(client) for client in range(graph.size)})
+    layout = networkx.kamada_kawai_layout(links)
+    places = np.stack([layout[client] for client in range(graph.size)])
+    for ends in links.edges:
+        axes.plot(*places[list(ends)].T, color="0.6", linewidth=1, zorder=1)
     labelled = graph.size <= _MOST_LABELS
     axes.scatter(
         places[:, 0], places[:, 1], s=330 if labelled else 8, color="C0", zorder=2, clip_on=False
