@@ -8,7 +8,8 @@ import torch
 import fastkl
 from benchmarks.shapes import MODELS
 from fastkl.comm import simulation
-from fastkl.flat import Message, zeros
+from fastkl.flat import zeros
+from fastkl.messages import Message
 
 SAMPLES = 1000
 RULES = {

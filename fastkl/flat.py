@@ -7,7 +7,6 @@ parameters have different memory formats can still exchange messages.
 import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, count
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +14,6 @@ from torch import Tensor
 
 ALIGNMENT = 16
 """Every tensor starts at a multiple of this many elements, so vector loads are aligned."""
-
-HEADER = 32
-"""Elements before a message's main vector. The first is 1 if the message is not finite."""
 
 _CACHE_LINE, _PAGE = 64, 4096
 # Buffers that all start alike within a page compete for the same few ways of a cache.
@@ -35,27 +31,6 @@ class Layout:
     def view(self, buffer: Tensor, index: int) -> Tensor:
         """Parameter `index`'s part of a flat buffer, in the parameter's shape."""
         return buffer.narrow(0, self.offsets[index], self.counts[index]).view(self.shapes[index])
-
-
-class Message(NamedTuple):
-    main: Tensor
-    """The header, then a flat vector: weights, or a gradient tracker."""
-    moment: Tensor | None = None
-    """A flat vector that stands for the second moment: a variance, precision or scale."""
-
-    @property
-    def vector(self) -> Tensor:
-        return self.main[HEADER:]
-
-    @property
-    def not_finite(self) -> Tensor:
-        return self.main[0]
-
-    def to(self, device: torch.device) -> "Message":
-        if self.main.device == device:
-            return self
-        moment = None if self.moment is None else self.moment.to(device)
-        return Message(self.main.to(device), moment)
 
 
 def state_dtype(tensors: Iterable[Tensor]) -> torch.dtype:

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 
 from fastkl import checks
 from fastkl.comm import collectives
-from fastkl.comm.link import Kind, Link, encode
+from fastkl.comm.link import Kind, Link, decode, encode
 from fastkl.comm.neighbourhood import Neighbourhood
 from fastkl.comm.peer import (
     Counts,
+    Envelope,
     Exchange,
-    Letter,
     Peer,
     PeerError,
-    Terms,
+    RunConfig,
     checked_graph,
-    require_same_terms,
+    require_same_config,
 )
 from fastkl.comm.rendezvous import Rendezvous
 from fastkl.comm.wire import Wire
@@ -64,7 +64,7 @@ def connect(
                 f"clients {meeting.rank} and {rank} disagree on the graph: "
                 f"{graph.name} against {names[rank]}"
             )
-        require_same_terms(meeting.rank, own, rank, other)
+        require_same_config(meeting.rank, own, rank, other)
     if graph.size != meeting.size:
         raise ValueError(f"{graph} has {graph.size} clients, but {meeting.size} ranks are running")
     checked = None if samples is None else checks.sample_counts(counts, graph.size)
@@ -87,7 +87,7 @@ class DistributedPeer(Peer):
         self._epoch = 0
         """Counts restarts, so that a letter from before one is not read after it."""
         self._restarted = True
-        self._deferred: tuple[Exchange, Letter] | None = None
+        self._deferred: tuple[Exchange, Envelope] | None = None
         self._targets: list[int] = []
         self._failure: BaseException | None = None
         self._closed = False
@@ -144,7 +144,7 @@ class DistributedPeer(Peer):
 
     # What an optimizer calls.
 
-    def welcome(self, params: Sequence[Tensor]) -> None:
+    def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
         if self._copies_weights:
             with self._failing_together():
                 tree, own = (
@@ -160,7 +160,7 @@ class DistributedPeer(Peer):
         self._restarted, self._deferred = True, None
         self._around.release_letters()
 
-    def agree(self, step: int, terms: Terms, device: torch.device) -> None:
+    def check_consistent(self, step: int, terms: RunConfig, device: torch.device) -> None:
         with self._failing_together():
             own = {"step": step, "loading of a checkpoint": self._restarted, **terms}
             self._require_same(collectives.gather(self._around, "its first step", own))
@@ -169,7 +169,7 @@ class DistributedPeer(Peer):
         self._epoch += self._restarted
         self._restarted = False
         if self._deferred is not None:
-            self.post(*self._deferred)
+            self.send(*self._deferred)
             self._deferred = None
 
     def _start_nccl(self, device: torch.device) -> None:
@@ -183,6 +183,13 @@ class DistributedPeer(Peer):
             # No letter may start while a communicator is still being built.
             collectives.gather(self._around, "its first step", None)
 
+    def ask_neighbours(self, read: Callable[[Any], Any]) -> dict[int, Any]:
+        with self._failing_together():
+            for neighbour in self._links:
+                self._around.send_parcel(neighbour, encode(read(self.user)))
+            replies = {j: self._around.receive_parcel(j) for j in list(self._links)}
+        return {j: decode(reply) for j, reply in replies.items() if reply is not None}
+
     def require_ready(self) -> None:
         if self._failure is not None:
             message = f"this peer has stopped: {self._failure}"
@@ -190,7 +197,7 @@ class DistributedPeer(Peer):
         if self._closed:
             raise RuntimeError("this peer is closed")
 
-    def post(self, exchange: Exchange, letter: Letter) -> None:
+    def send(self, exchange: Exchange, letter: Envelope) -> None:
         if self._restarted:
             self._deferred = exchange, letter
             return
@@ -201,16 +208,16 @@ class DistributedPeer(Peer):
             for neighbour in self._targets:
                 self._links[neighbour].send_letter(self._epoch, exchange, letter)
 
-    def when_posted(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
+    def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         proceed()
 
-    def collect(
-        self, exchange: Exchange, own: Letter
-    ) -> tuple[dict[int, Letter], PeerError | None]:
+    def receive(
+        self, exchange: Exchange, own: Envelope
+    ) -> tuple[dict[int, Envelope], PeerError | None]:
         if isinstance(self._failure, PeerError):
             return {}, self._failure
         with self._failing_together():
-            letters, error = super().collect(exchange, own)
+            letters, error = super().receive(exchange, own)
         if error is not None:
             self._stop(error)
         return letters, error
@@ -226,7 +233,7 @@ class DistributedPeer(Peer):
 
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]
-    ) -> tuple[dict[int, Letter], dict[int, PeerError]]:
+    ) -> tuple[dict[int, Envelope], dict[int, PeerError]]:
         letters, failures, start = {}, {}, time.monotonic()
         for neighbour, link in self._links.items():
             try:
@@ -284,7 +291,7 @@ class DistributedPeer(Peer):
 
     def _require_same(self, terms: Mapping[int, Any]) -> None:
         for rank, other in terms.items():
-            require_same_terms(self.rank, terms[self.rank], rank, other)
+            require_same_config(self.rank, terms[self.rank], rank, other)
 
 
 def _flattened(tensors: Sequence[Tensor]) -> Tensor:

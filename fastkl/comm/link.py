@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkl.comm.peer import Exchange, Letter, PeerError
+from fastkl.comm.peer import Envelope, Exchange, PeerError
 from fastkl.comm.wire import Wire, mark
-from fastkl.flat import HEADER, Message, zeros
+from fastkl.flat import zeros
+from fastkl.messages import HEADER, Message
 
 _DTYPES = torch.uint8, torch.float32, torch.float64, torch.bfloat16
 _LETTERS_HELD = 2
@@ -28,6 +29,7 @@ class Kind(enum.IntEnum):
     WAITING = 2  # the sender is alive, and held up by someone else
     LOSS = 3  # an edge has been dropped
     GOODBYE = 4
+    MANIFEST = 5  # of the envelopes that follow
 
 
 class Header(NamedTuple):
@@ -51,6 +53,7 @@ class _Arrival(NamedTuple):
     header: Header
     message: Message
     finite: bool
+    manifest: bytes
 
 
 class Link:
@@ -71,6 +74,7 @@ class Link:
         self._jobs: queue.SimpleQueue[tuple[Kind, list[Tensor], Any]] = queue.SimpleQueue()
         self._closing = False
         self._moment_sent_in: int | None = None
+        self._manifest_sent = self._manifest = b""
         self._letters_held = 0
         self._in_use: Tensor | None = None
         self._moment: Tensor | None = None
@@ -82,7 +86,10 @@ class Link:
         for thread in self._threads:
             thread.start()
 
-    def send_letter(self, epoch: int, exchange: Exchange, letter: Letter) -> None:
+    def send_letter(self, epoch: int, exchange: Exchange, letter: Envelope) -> None:
+        if letter.manifest != self._manifest_sent:
+            self._manifest_sent = letter.manifest
+            self.send(Kind.MANIFEST, torch.tensor(list(letter.manifest), dtype=torch.uint8))
         main, moment = letter.message
         follows = moment is not None and (letter.fresh or self._moment_sent_in != epoch)
         if follows:
@@ -107,7 +114,7 @@ class Link:
             ready = mark(tensors[0]) if tensors else None
             self._jobs.put((Kind(header.kind), [encoded, *tensors], ready))
 
-    def open_letter(self) -> tuple[Header, Letter]:
+    def open_letter(self) -> tuple[Header, Envelope]:
         """Takes the oldest letter. Its buffers are the caller's, who must `release` them."""
         arrival = self.letters.popleft()
         self._in_use, moment = arrival.message
@@ -115,7 +122,9 @@ class Link:
             self._recycle(self._moment)
             self._moment = moment
         message = Message(self._in_use, self._moment if arrival.header.has_moment else None)
-        return arrival.header, Letter(message, True, arrival.header.mass, lambda: arrival.finite)
+        return arrival.header, Envelope(
+            message, True, arrival.header.mass, lambda: arrival.finite, arrival.manifest
+        )
 
     def release(self) -> None:
         with self.changed:
@@ -188,6 +197,8 @@ class Link:
             with self.changed:
                 if header.kind == Kind.PARCEL:
                     self.parcels.append(payload)
+                elif header.kind == Kind.MANIFEST:
+                    self._manifest = payload.numpy().tobytes()
                 elif header.kind == Kind.LOSS:
                     self.losses.append(tuple(decode(payload)))
                 self.last_heard = time.monotonic()
@@ -213,7 +224,7 @@ class Link:
                 ready.synchronize()
         message = Message(*(buffer for buffer, _ in buffers))
         self.wire.receive([buffer for buffer, _ in buffers])
-        arrival = _Arrival(header, message, not message.not_finite.item())
+        arrival = _Arrival(header, message, not message.not_finite.item(), self._manifest)
         with self.changed:
             self.letters.append(arrival)
             self.last_heard = time.monotonic()

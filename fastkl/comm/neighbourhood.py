@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fastkl.comm.link import Kind, Link
-from fastkl.comm.peer import Exchange, Letter, PeerError
+from fastkl.comm.peer import Envelope, Exchange, PeerError
 
 _MOST_TIMEOUTS = 3
 """A neighbour that says it is waiting for another is given this many timeouts in all."""
@@ -41,7 +41,7 @@ class Neighbourhood:
         while self.links:
             self.links.popitem()[1].close(deadline)
 
-    def letter_from(self, link: Link, epoch: int, exchange: Exchange, start: float) -> Letter:
+    def letter_from(self, link: Link, epoch: int, exchange: Exchange, start: float) -> Envelope:
         while True:
             link.release()
             self._wait(link, lambda: bool(link.letters or link.parcels), start)

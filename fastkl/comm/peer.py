@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from fastkl import checks
 from fastkl.checks import abridged
 from fastkl.consensus import Model
-from fastkl.flat import Message
 from fastkl.graph import Graph
+from fastkl.messages import Message
 
 Batch = TypeVar("Batch")
-Terms = Mapping[str, Any]
+RunConfig = Mapping[str, Any]
 Counts = tuple[int, ...] | None
 
 
@@ -28,6 +28,10 @@ class PeerError(RuntimeError):
         self.rank = rank
 
 
+class DivergenceError(PeerError):
+    """A client's weights or message are not finite. `rank` says which."""
+
+
 class Exchange(NamedTuple):
     """Names one exchange of messages. A round has one, or two under gradient tracking."""
 
@@ -35,7 +39,7 @@ class Exchange(NamedTuple):
     part: int = 0
 
 
-class Letter(NamedTuple):
+class Envelope(NamedTuple):
     message: Message
     fresh: bool
     """False if the message's moment is the one last sent, and need not travel again."""
@@ -43,6 +47,8 @@ class Letter(NamedTuple):
     """The sender's push-sum weight."""
     finite: Callable[[], bool]
     """On a GPU it may learn of a bad message late, but the kernels skip one by themselves."""
+    manifest: bytes = b""
+    """Says which parameters the message holds, and in what memory order. It seldom changes."""
 
 
 class Peer(ABC):
@@ -83,19 +89,19 @@ class Peer(ABC):
         mean = self._mean_length(len(loader))
         return _repeat(loader, lambda: math.ceil(mean()), self.rank)
 
-    def collect(
-        self, exchange: Exchange, own: Letter
-    ) -> tuple[dict[int, Letter], PeerError | None]:
+    def receive(
+        self, exchange: Exchange, own: Envelope
+    ) -> tuple[dict[int, Envelope], PeerError | None]:
         """The usable letters of an exchange by sender, and the error to raise, if any."""
         senders = [j for j in self.graph.sources(self.rank, exchange.round) if j not in self.lost]
         letters, failures = self._receive(exchange, senders)
         for sender in [j for j, letter in letters.items() if not letter.finite()]:
             del letters[sender]
             reason = f"client {sender} sent a message that is not finite in round {exchange.round}"
-            failures[sender] = PeerError(reason, sender)
+            failures[sender] = DivergenceError(reason, sender)
         if not own.finite():
             reason = f"client {self.rank} has weights that are not finite in round {exchange.round}"
-            error = PeerError(reason, self.rank)
+            error = DivergenceError(reason, self.rank)
             if self.on_failure == "raise":
                 return letters, error
             failures = {j: error for j in self.graph.neighbours(self.rank) if j not in self.lost}
@@ -124,7 +130,7 @@ class Peer(ABC):
             )
 
     @abstractmethod
-    def welcome(self, params: Sequence[Tensor]) -> None:
+    def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
         """Called as an optimizer is built. It may overwrite the initial weights."""
 
     @abstractmethod
@@ -136,25 +142,33 @@ class Peer(ABC):
         """Forgets what this client has posted: it has a new optimizer or a checkpoint."""
 
     @abstractmethod
-    def agree(self, step: int, terms: Terms, device: torch.device) -> None:
+    def check_consistent(self, step: int, terms: RunConfig, device: torch.device) -> None:
         """Raises unless every client is at this step, on these terms."""
+
+    @abstractmethod
+    def ask_neighbours(self, read: Callable[[Any], Any]) -> dict[int, Any]:
+        """`read(user)` at each neighbour, by rank. The values must be JSON.
+
+        Every client calls it right after `check_consistent`. A neighbour that is lost, or in a
+        simulation has no optimizer yet, is left out.
+        """
 
     @abstractmethod
     def require_ready(self) -> None:
         """Raises if this client may not take a step now."""
 
     @abstractmethod
-    def post(self, exchange: Exchange, letter: Letter) -> None:
+    def send(self, exchange: Exchange, letter: Envelope) -> None:
         """Starts sending. The buffers stay untouched until the next exchange is collected."""
 
     @abstractmethod
-    def when_posted(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
+    def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         """Calls `proceed` once it can collect an exchange, which may be in another's step."""
 
     @abstractmethod
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]
-    ) -> tuple[dict[int, Letter], dict[int, PeerError]]:
+    ) -> tuple[dict[int, Envelope], dict[int, PeerError]]:
         """The letters that came, and why the others did not."""
 
     @abstractmethod
@@ -175,7 +189,9 @@ class Peer(ABC):
     def _mean_length(self, length: int) -> Callable[[], float]: ...
 
 
-def require_same_terms(rank: int | str, terms: Terms, other_rank: int | str, other: Terms) -> None:
+def require_same_config(
+    rank: int | str, terms: RunConfig, other_rank: int | str, other: RunConfig
+) -> None:
     """Each party is a client's rank, or a description."""
     for name in (*terms, *other):
         mine, theirs = terms.get(name), other.get(name)

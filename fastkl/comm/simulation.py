@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,13 @@ from torch import Tensor, nn
 from fastkl import checks
 from fastkl.comm.peer import (
     Counts,
+    Envelope,
     Exchange,
-    Letter,
     Peer,
     PeerError,
-    Terms,
+    RunConfig,
     checked_graph,
-    require_same_terms,
+    require_same_config,
 )
 from fastkl.consensus import Model
 from fastkl.graph import Graph
@@ -46,10 +47,11 @@ def simulate(
 class _Network:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.letters: list[dict[Exchange, Letter]] = [{} for _ in range(size)]
-        self.terms: dict[int, dict[int, Terms]] = defaultdict(dict)
+        self.letters: list[dict[Exchange, Envelope]] = [{} for _ in range(size)]
+        self.terms: dict[int, dict[int, RunConfig]] = defaultdict(dict)
         self.waiting: dict[Exchange, dict[int, Callable[[], None]]] = defaultdict(dict)
         self.lengths: dict[int, int] = {}
+        self.peers: dict[int, Peer] = {}
         self.dead: set[int] = set()
         self.cut: set[tuple[int, int]] = set()
         self.dropped: set[tuple[int, int]] = set()
@@ -76,6 +78,7 @@ class SimulatedPeer(Peer):
     ) -> None:
         super().__init__(graph, rank, counts, on_failure)
         self._network = network
+        network.peers[rank] = self
         self.lost_edges = network.dropped
 
     def cut(self, neighbour: int) -> None:
@@ -109,18 +112,22 @@ class SimulatedPeer(Peer):
     def close(self) -> None:
         """A simulation holds nothing open."""
 
-    def welcome(self, params: Sequence[Tensor]) -> None:
+    def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
         """A simulation checks the initial weights, and leaves copying them to the caller."""
 
     def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
         return {rank: held_by(rank) for rank in range(self.graph.size)}
 
-    def agree(self, step: int, terms: Terms, device: torch.device) -> None:
+    def check_consistent(self, step: int, terms: RunConfig, device: torch.device) -> None:
         agreed = self._network.terms[step]
         other = next((rank for rank in agreed if rank != self.rank), None)
         if other is not None:
-            require_same_terms(self.rank, terms, other, agreed[other])
+            require_same_config(self.rank, terms, other, agreed[other])
         agreed[self.rank] = terms if other is None else agreed[other]
+
+    def ask_neighbours(self, read: Callable[[Any], Any]) -> dict[int, Any]:
+        peers = (self._network.peers.get(j) for j in self.graph.neighbours(self.rank))
+        return {peer.rank: read(peer.user) for peer in peers if peer and peer.user is not None}
 
     def require_ready(self) -> None:
         if self.rank in self._network.dead:
@@ -130,19 +137,19 @@ class SimulatedPeer(Peer):
                 clients = set(range(self.graph.size)) - self._network.dead
                 raise self._out_of_step(min(clients - set(waiting)), exchange)
 
-    def post(self, exchange: Exchange, letter: Letter) -> None:
+    def send(self, exchange: Exchange, letter: Envelope) -> None:
         letters = self._network.letters[self.rank]
         letters[exchange] = letter
         if len(letters) > 2:
             del letters[min(letters)]
 
-    def when_posted(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
+    def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         self._network.waiting[exchange][self.rank] = proceed
         self._network.release(exchange)
 
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]
-    ) -> tuple[dict[int, Letter], dict[int, PeerError]]:
+    ) -> tuple[dict[int, Envelope], dict[int, PeerError]]:
         network = self._network
         if exchange != network.complete:
             for client, letters in enumerate(network.letters):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fastkl import checks
-from fastkl.comm.star import Star, launched_with_peers
+from fastkl.comm import ServerChannel, launched_with_peers
 from fastkl.federated.client import QUESTIONS, Client
 from fastkl.federated.input_methods import FedAlign
 from fastkl.federated.methods import Method
@@ -82,24 +82,26 @@ class Federation:
         """The global model."""
         self._site = Site(model, loss, settings, None if folder is None else Path(folder))
         distributed = launched_with_peers() if distributed is None else distributed
-        self._star = Star(len(datasets), distributed, checks.positive("timeout", timeout))
+        self._channel = ServerChannel(
+            len(datasets), distributed, checks.positive("timeout", timeout)
+        )
         self._closed = self._finished = False
         self._measure: Callable[[int, nn.Module], Any] | None = None
         with self._closing_on_error():
             self._clients = {
                 index: Client(index, datasets[index], self._site)
-                for index in self._star.local_clients
+                for index in self._channel.local_clients
             }
             if self.is_server:
-                self._server = Server(self._site, self._star, len(datasets), self._answer)
+                self._server = Server(self._site, self._channel, len(datasets), self._answer)
                 self._server.start()
             else:
-                while self._star.serve(self._answer)[0] != "start":
+                while self._channel.serve(self._answer)[0] != "start":
                     pass
 
     @property
     def is_server(self) -> bool:
-        return self._star.is_server
+        return self._channel.is_server
 
     @property
     def local_clients(self) -> list[int]:
@@ -164,14 +166,14 @@ class Federation:
             with self._closing_on_error():
                 if self.is_server:
                     return self._server.tell("evaluate")
-                return dict.fromkeys(self._clients, self._star.serve(self._answer)[1])
+                return dict.fromkeys(self._clients, self._channel.serve(self._answer)[1])
         finally:
             self._measure = None
 
     def close(self) -> None:
         """Disconnects. Leaving the process does the same."""
         self._closed = True
-        self._star.close()
+        self._channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,7 +182,7 @@ class Federation:
         self.close()
 
     def _served_rounds(self) -> Iterator[Round]:
-        while (question := self._star.serve(self._answer)[0]) != "finish":
+        while (question := self._channel.serve(self._answer)[0]) != "finish":
             if question == "commit":
                 yield Round(self._site.round, *self._site.outcome)
 
@@ -200,5 +202,5 @@ class Federation:
             yield
         except BaseException as error:
             self._closed = True
-            self._star.close(error)
+            self._channel.close(error)
             raise

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fastkl import privacy
-from fastkl.comm.peer import PeerError, require_same_terms
-from fastkl.comm.star import Answer, Star
+from fastkl.comm.peer import PeerError, require_same_config
+from fastkl.comm.server_channel import Answer, ServerChannel
 from fastkl.federated.plan import NoiseAt
 from fastkl.federated.protection import PaperPrivacy, Privacy, Secrets, charge
 from fastkl.federated.site import Round, Site
@@ -24,8 +24,8 @@ _FEW_CLIENTS = 100
 
 
 class Server:
-    def __init__(self, site: Site, star: Star, clients: int, answer: Answer) -> None:
-        self._site, self._star, self._answer = site, star, answer
+    def __init__(self, site: Site, channel: ServerChannel, clients: int, answer: Answer) -> None:
+        self._site, self._channel, self._answer = site, channel, answer
         self._settings, self._everyone = site.settings, range(clients)
         self._store = Store(site.folder, "server")
         self._ledger: privacy.Ledger | None = None
@@ -37,7 +37,7 @@ class Server:
         site, protection = self._site, self._settings.privacy
         hellos = dict(self._ask("hello", self._everyone))
         for client, hello in hellos.items():
-            require_same_terms("the server", site.terms(), f"client {client}", hello["terms"])
+            require_same_config("the server", site.terms(), f"client {client}", hello["terms"])
         channels = {client: h["channels"] for client, h in hellos.items() if h["channels"]}
         if len(set(channels.values())) > 1:
             raise ValueError(f"the clients' inputs differ in their channels: {channels}")
@@ -63,11 +63,11 @@ class Server:
     def rounds(self) -> Iterator[Round]:
         site = self._site
         while site.round < self._settings.rounds:
-            lost = len(self._star.lost)
+            lost = len(self._channel.lost)
             try:
                 self._run_round()
             except PeerError:
-                if len(self._star.lost) == lost:
+                if len(self._channel.lost) == lost:
                     raise
                 continue
             except privacy.BudgetSpent:
@@ -81,10 +81,10 @@ class Server:
 
     def _run_round(self) -> None:
         site, settings, plan = self._site, self._settings, self._site.plan
-        left, fewest = len(set(plan.members) - self._star.lost), settings.fewest_clients
+        left, fewest = len(set(plan.members) - self._channel.lost), settings.fewest_clients
         if left < fewest:
             raise PeerError(f"a round needs {fewest} of the clients, and there remain {left}")
-        if self._absent != (absent := sorted(self._star.lost | self._exhausted)):
+        if self._absent != (absent := sorted(self._channel.lost | self._exhausted)):
             self._absent = absent
             site.shared["roster"] += 1
         due = "conclusion" not in site.shared or isinstance(settings.privacy, PaperPrivacy)
@@ -150,7 +150,7 @@ class Server:
                 keys[client] = reply["key"]
             else:
                 self._exhausted.add(client)
-        able = set(self._site.plan.members) - self._star.lost - self._exhausted
+        able = set(self._site.plan.members) - self._channel.lost - self._exhausted
         if len(able) < self._settings.fewest_clients:
             raise privacy.BudgetSpent
         return keys
@@ -184,7 +184,7 @@ class Server:
                 noise_std = needed / math.sqrt(len(keys) - settings.privacy.colluding)
             upload = {"weight": weight, "noise_std": noise_std, **common}
             requests[client] = {"upload": upload, **arguments}
-        total = self._added(self._star.ask(question, requests, self._answer), len(keys))
+        total = self._added(self._channel.call(question, requests, self._answer), len(keys))
         if release is None or settings.noise_at is not NoiseAt.SERVER:
             return total
         assert settings.privacy is not None
@@ -232,10 +232,10 @@ class Server:
         return Secrets(self._settings.privacy, purpose, self._ledger.releases)
 
     def _present(self) -> list[int]:
-        return [client for client in self._everyone if client not in self._star.lost]
+        return [client for client in self._everyone if client not in self._channel.lost]
 
     def _ask(self, question: str, clients: Iterable[int], **arguments: Any) -> Iterator[Any]:
-        return self._star.ask(question, dict.fromkeys(clients, arguments), self._answer)
+        return self._channel.call(question, dict.fromkeys(clients, arguments), self._answer)
 
     def tell(self, question: str, **arguments: Any) -> dict[int, Any]:
         """All that are present. A client lost here has cost nothing."""
@@ -260,7 +260,7 @@ class Server:
         saved = self._store.load()
         if saved is not None:
             origin = f"the run in {self._site.folder}"
-            require_same_terms("this run", self._resumable_terms(), origin, saved["terms"])
+            require_same_config("this run", self._resumable_terms(), origin, saved["terms"])
             self._site.adopt(saved["state"])
             self._absent = saved["absent"]
         return saved is not None

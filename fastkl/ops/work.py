@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fastkl.flat import HEADER, Layout, Message
+from fastkl.flat import Layout
+from fastkl.messages import HEADER, Message
 
 
 @dataclass(frozen=True)

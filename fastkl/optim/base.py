@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastkl import checks
-from fastkl.comm import Letter, Peer
+from fastkl.comm import Envelope, Peer
 from fastkl.graph import Graph
 from fastkl.ops import Pass, Phase, Settings, Tensors, select_backend
 from fastkl.optim import checkpoint, hyperparameters
@@ -79,7 +79,7 @@ class GossipOptimizer(torch.optim.Optimizer):
         self._start()
         if self._gossip is not None:
             self._gossip.begin(Progress(), None)
-            self._gossip.peer.welcome(self._refresh().params)
+            self._gossip.peer.sync_initial_weights(self._refresh().params)
 
     def _start(self) -> None:
         self._scanner = Scanner()
@@ -121,7 +121,7 @@ class GossipOptimizer(torch.optim.Optimizer):
     def _settings(self, group: Mapping[str, Any]) -> Settings:
         return hyperparameters.read(group, 1.0 if self._gossip is None else self._share)
 
-    def _weigh(self, round: int, letters: Mapping[int, Letter]) -> dict[int, float]:
+    def _weigh(self, round: int, letters: Mapping[int, Envelope]) -> dict[int, float]:
         assert self._gossip is not None
         weights = self._gossip.graph.sources(self._gossip.peer.rank, round)
         return {sender: weight for sender, weight in weights.items() if sender in letters}

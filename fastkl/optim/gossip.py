@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastkl.comm import Exchange, Letter, Peer, PeerError
-from fastkl.flat import Layout, Message
+from fastkl.comm import Envelope, Exchange, Peer, PeerError
+from fastkl.flat import Layout
 from fastkl.graph import Graph
+from fastkl.messages import Message
 from fastkl.ops import Inbox, Tensors
 from fastkl.optim.outbox import Outbox, finiteness
 
 WARM_UP_ROUNDS = 100
 """The second moment changes fastest at the start, so these rounds all carry it."""
 
-Weigh = Callable[[int, Mapping[int, Letter]], dict[int, float]]
+Weigh = Callable[[int, Mapping[int, Envelope]], dict[int, float]]
 """From a round and the letters that came, to the weight of each."""
 
 
@@ -47,7 +48,7 @@ class Gossip:
         """Whether the client has published, and waits for the others to finish its step."""
         self.whole = True
         """False once an error has made a step end without one of its messages."""
-        self._letter: Letter | None = None
+        self._letter: Envelope | None = None
         self._agreed_on: object = None
 
     @property
@@ -98,7 +99,7 @@ class Gossip:
             }
             if self.progress.steps == 0:
                 found["initial weights"] = _digest(tensors.params)
-            self.peer.agree(self.progress.steps, found, device)
+            self.peer.check_consistent(self.progress.steps, found, device)
             self._agreed_on = layout, dtype
         self._fit(layout, dtype, device)
 
@@ -113,7 +114,7 @@ class Gossip:
             return
         if self.progress.unread:
             assert self._letter is not None
-            self.peer.collect(Exchange(self.round - 1), self._letter)
+            self.peer.receive(Exchange(self.round - 1), self._letter)
         self.progress.unread, self.progress.moment_round = False, None
 
     def spare(self, with_moment: bool) -> Message:
@@ -138,13 +139,13 @@ class Gossip:
         message, fresh = self.outbox.last, self.progress.moment_round == exchange.round
         if not fresh and not self.holds_moment:
             message = Message(message.main)
-        self._letter = Letter(message, fresh, self.progress.mass, finiteness(message))
-        self.peer.post(exchange, self._letter)
+        self._letter = Envelope(message, fresh, self.progress.mass, finiteness(message))
+        self.peer.send(exchange, self._letter)
 
     def receive(self, exchange: Exchange, weigh: Weigh) -> tuple[Inbox, PeerError | None]:
         assert self.outbox is not None
         assert self._letter is not None
-        letters, error = self.peer.collect(exchange, self._letter)
+        letters, error = self.peer.receive(exchange, self._letter)
         for sender, letter in letters.items():
             if letter.message.main.shape != self.outbox.last.main.shape:
                 raise PeerError(f"client {sender} has other parameters than this one", sender)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastkl import checks
-from fastkl.comm import Letter, Peer
+from fastkl.comm import Envelope, Peer
 from fastkl.graph import Graph
 from fastkl.ops import Phase, Settings
 from fastkl.optim.base import GossipOptimizer, Options
@@ -144,7 +144,7 @@ class KLAdam(GossipOptimizer):
             return settings
         return settings._replace(prior=self.prior_precision, samples=self._samples)
 
-    def _weigh(self, round: int, letters: Mapping[int, Letter]) -> dict[int, float]:
+    def _weigh(self, round: int, letters: Mapping[int, Envelope]) -> dict[int, float]:
         if self.mixing != "size":
             return super()._weigh(round, letters)
         assert self.peer is not None

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from fastkl.flat import HEADER, Layout, Message, zeros
+from fastkl.flat import Layout, zeros
+from fastkl.messages import HEADER, Message
 
 
 class Outbox:

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastkl.comm import Letter, Peer
+from fastkl.comm import Envelope, Peer
 from fastkl.graph import Graph
 from fastkl.ops import Settings
 from fastkl.optim.gossip_sgd import GossipSGD, MomentumOptimizer
@@ -32,7 +32,7 @@ class SGP(MomentumOptimizer):
         settings = super()._settings(group)
         return settings._replace(lr=settings.lr / self.mass)
 
-    def _weigh(self, round: int, letters: Mapping[int, Letter]) -> dict[int, float]:
+    def _weigh(self, round: int, letters: Mapping[int, Envelope]) -> dict[int, float]:
         assert self._gossip is not None
         shares = super()._weigh(round, letters)
         masses = {sender: share * letters[sender].mass for sender, share in shares.items()}

@@ -48,7 +48,7 @@ class Turn:
             self._run_from(part + 1, None)
         else:
             gossip.midway = True
-            gossip.peer.when_posted(exchange, functools.partial(self._resume, exchange))
+            gossip.peer.when_sent(exchange, functools.partial(self._resume, exchange))
 
     def _resume(self, exchange: Exchange) -> None:
         gossip = self._gossip

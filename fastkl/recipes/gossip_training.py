@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import fastkl
-from fastkl.comm.star import launched_with_peers
+from fastkl.comm import launched_with_peers
 from fastkl.recipes import methods, networks, schedule, scoring
 from fastkl.recipes.job import Job, Outcome, rank
 from fastkl.recipes.sites import model_inputs

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 import fastkl
-from fastkl.flat import HEADER, Layout, Message, state_dtype
+from fastkl.flat import Layout, state_dtype
+from fastkl.messages import HEADER, Message
 from fastkl.ops import Inbox, Pass, Settings, Tensors
 from fastkl.optim import corrected_adam
 

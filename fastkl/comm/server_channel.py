@@ -28,7 +28,7 @@ def launched_with_peers() -> bool:
     return dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
-class Star:
+class ServerChannel:
     """Rank 0 is the server. With as many ranks as clients it is client 0 too."""
 
     def __init__(self, clients: int, distributed: bool, timeout: float) -> None:
@@ -57,7 +57,7 @@ class Star:
                 rank - spare, Wire(store, self.is_server, self._timeout)
             )
 
-    def ask(
+    def call(
         self, question: str, arguments: Mapping[int, dict[str, Any]], answer: Answer
     ) -> Iterator[tuple[int, Any]]:
         """Each client's reply, in the order of `arguments`. `answer` replies for local ones.
