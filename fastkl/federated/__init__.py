@@ -1,13 +1,24 @@
-"""Training through a server: FedAlign, its baselines, and their privacy."""
+"""Training through a server: FedAlign, its baselines, methods of your own, and their privacy."""
 
-from fastkl.federated.alignment import Alignment
-from fastkl.federated.diagnostics import Decomposition, Disparity, decompose, disparity
+import sys
+
+from fastkl.federated import methods, state
+from fastkl.federated.alignment import Alignment, Moments, diagnostics, moments
+from fastkl.federated.alignment.diagnostics import Decomposition, Disparity, decompose, disparity
 from fastkl.federated.federation import Federation
-from fastkl.federated.input_methods import FedAlign, FedRDN
-from fastkl.federated.methods import SCAFFOLD, FedAvg, FedNova, FedProx
-from fastkl.federated.moments import Moments
-from fastkl.federated.protection import Guarantee, PaperPrivacy, Privacy
-from fastkl.federated.site import Round
+from fastkl.federated.methods import (
+    SCAFFOLD,
+    FedAlign,
+    FedAvg,
+    FedNova,
+    FedProx,
+    FedRDN,
+    Method,
+    RoundContext,
+    ServerContext,
+)
+from fastkl.federated.protection import Guarantee, PaperPrivacy, Privacy, Protection
+from fastkl.federated.state import Round
 
 __all__ = [
     "SCAFFOLD",
@@ -21,10 +32,21 @@ __all__ = [
     "FedRDN",
     "Federation",
     "Guarantee",
+    "Method",
     "Moments",
     "PaperPrivacy",
     "Privacy",
+    "Protection",
     "Round",
+    "RoundContext",
+    "ServerContext",
     "decompose",
     "disparity",
 ]
+
+# Release 0.1.0 defined public classes in these modules, so imports and pickles still name them.
+input_methods, site = methods, state
+sys.modules[f"{__name__}.diagnostics"] = diagnostics
+sys.modules[f"{__name__}.input_methods"] = input_methods
+sys.modules[f"{__name__}.moments"] = moments
+sys.modules[f"{__name__}.site"] = site

@@ -12,37 +12,73 @@ from torch.utils.data import Dataset
 
 from fastkl import checks
 from fastkl.comm import ServerChannel, launched_with_peers
-from fastkl.federated.client import QUESTIONS, Client
-from fastkl.federated.input_methods import FedAlign
-from fastkl.federated.methods import Method
-from fastkl.federated.moments import Moments
-from fastkl.federated.plan import Settings
-from fastkl.federated.protection import Guarantee, Protection, refuse_batch_statistics
+from fastkl.federated.alignment import Moments
+from fastkl.federated.client import REQUESTS, Client
+from fastkl.federated.methods import FedAlign, Method
+from fastkl.federated.modes import select_mode
+from fastkl.federated.protection import Guarantee, Protection
 from fastkl.federated.server import Server
-from fastkl.federated.site import Round, Site
+from fastkl.federated.server_optimizer import OptimizerFactory
+from fastkl.federated.settings import Settings
+from fastkl.federated.state import Round, RunState
 from fastkl.federated.trainer import Loss
-from fastkl.privacy.accountant import Release, total_epsilon
 
 
 class Federation:
-    """Trains `model` in place on the clients' data. Loop over `run()`.
+    """Trains one model on several clients' data, through a server. Loop over `run()`.
 
-    Under torchrun, start a process per client, or one more: rank 0 is the server.
+    In each round the clients train copies of the global model with SGD, and the server combines
+    their changes. All of them run in this process, unless it was launched with others. Under
+    torchrun, start one process for each client, or one more for the server, which is rank 0.
 
     Args:
-        loss: takes the model's outputs and the targets, and returns the batch's mean.
-        datasets: for each client a Dataset of (input, target), or a function that returns one.
-            Only the client's own process touches its entry.
-        method: FedAlign() by default.
-        lr: of local SGD, or a function that gives it for a round, counted from 0.
-        participation: the share of the clients in each round.
-        delay: a client takes a share of its steps that is drawn from [1 − delay, 1].
-        secure: masks the uploads, so that the server learns only their sum.
-        folder: for checkpoints. A run that is there is resumed.
-        autocast: torch.bfloat16 for mixed precision.
-        timeout: the seconds that a client has for a round before it is dropped.
-        distributed: by default, whether this process was launched with others.
-        seed: fixes cohorts, delays and batches, but nothing that privacy needs secret.
+        model: The global model, which is trained in place.
+        loss: Takes the model's outputs and the targets, and returns the batch's mean loss.
+        datasets: For each client, a Dataset of (input, target) pairs, or a function that returns
+            one. Only the client's own process touches its entry.
+        method: How clients train and how the server combines them. The default is `FedAlign()`.
+        rounds: The number of rounds in the whole run, counting those before a resume.
+        local_epochs: How many passes a client makes over its data in a round.
+        batch_size: The size of a client's batches. At record level it is their expected size.
+        lr: The clients' learning rate, or a function that gives it for a round, counted from 0.
+        momentum: The momentum of the clients' SGD, which restarts in each round.
+        weight_decay: The weight decay of the clients' SGD.
+        participation: The share of the clients that train in each round.
+        delay: Simulates slow clients. In each round, a client takes a share of its steps that is
+            drawn uniformly from [1 − delay, 1].
+        privacy: A `Privacy` or a `PaperPrivacy`. Without one the run has no privacy guarantee.
+        secure: Masks the uploads, so that the server learns only their sum.
+        folder: Where to save a checkpoint after every round. A run that is there is resumed.
+        autocast: `torch.bfloat16` for mixed precision.
+        timeout: The seconds that a client has for a round before it is dropped.
+        distributed: Whether the parties run in several processes. By default they do if this
+            process was launched with others.
+        seed: Fixes each round's clients, delays and batches, but nothing that privacy keeps secret.
+        server_optimizer: A function from a list of parameters to a torch optimizer, which the
+            server steps once a round with minus the method's change as the gradient. With
+            `FedAvg()`, `functools.partial(torch.optim.Adam, lr=1e-2)` gives FedAdam, and SGD with
+            momentum gives FedAvgM. By default the change is added as it is.
+
+    Attributes:
+        model: The global model.
+
+    Raises:
+        ValueError: If an argument is outside its range, the processes disagree on a setting, the
+            folder holds another run, or `privacy` does not cover the model or the method.
+        TypeError: If an argument or a client's data is of the wrong kind.
+        FileNotFoundError: If the folder lacks a client's checkpoint or a privacy ledger.
+        PeerError: If another process fails before the run has started.
+
+    Examples:
+        >>> from fastkl.federated import FedAvg, Federation
+        >>> datasets = [
+        ...     torch.utils.data.TensorDataset(torch.rand(size, 4), torch.randint(2, (size,)))
+        ...     for size in (20, 30)
+        ... ]
+        >>> model, loss = torch.nn.Linear(4, 2), torch.nn.functional.cross_entropy
+        >>> federation = Federation(model, loss, datasets, FedAvg(), rounds=2)
+        >>> [(round.number, round.clients) for round in federation.run()]
+        [(1, [0, 1]), (2, [0, 1])]
     """
 
     def __init__(
@@ -67,6 +103,7 @@ class Federation:
         timeout: float = 3600,
         distributed: bool | None = None,
         seed: int = 0,
+        server_optimizer: OptimizerFactory | None = None,
     ) -> None:
         settings = Settings(
             FedAlign() if method is None else method, rounds, local_epochs, batch_size, lr,
@@ -76,11 +113,11 @@ class Federation:
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
         if not isinstance(datasets, Sequence) or not datasets:
             raise TypeError("datasets must be a list with an entry for each client")
-        if privacy is not None:
-            refuse_batch_statistics(model)
         self.model = model
-        """The global model."""
-        self._site = Site(model, loss, settings, None if folder is None else Path(folder))
+        state = self._state = RunState(
+            model, loss, settings, None if folder is None else Path(folder)
+        )
+        mode = self._mode = select_mode(state)
         distributed = launched_with_peers() if distributed is None else distributed
         self._channel = ServerChannel(
             len(datasets), distributed, checks.positive("timeout", timeout)
@@ -89,64 +126,78 @@ class Federation:
         self._measure: Callable[[int, nn.Module], Any] | None = None
         with self._closing_on_error():
             self._clients = {
-                index: Client(index, datasets[index], self._site)
+                index: Client(index, datasets[index], state, mode)
                 for index in self._channel.local_clients
             }
             if self.is_server:
-                self._server = Server(self._site, self._channel, len(datasets), self._answer)
+                self._server = Server(
+                    state, mode, self._channel, len(datasets), self._handle, server_optimizer
+                )
                 self._server.start()
             else:
-                while self._channel.serve(self._answer)[0] != "start":
+                while self._channel.serve(self._handle)[0] != "start":
                     pass
 
     @property
     def is_server(self) -> bool:
+        """Whether the server runs in this process."""
         return self._channel.is_server
 
     @property
     def local_clients(self) -> list[int]:
-        """Those whose data is in this process."""
+        """The clients whose data is in this process."""
         return list(self._clients)
 
     @property
     def rounds_done(self) -> int:
-        return self._site.round
+        """How many rounds are complete, counting those before a resume."""
+        return self._state.round
 
     @property
     def target(self) -> Moments | None:
-        """FedAlign's common moments, to which a new site fits its own Alignment."""
-        found = self._site.shared.get("conclusion")
-        aligns = isinstance(self._site.settings.method, FedAlign)
+        """FedAlign's common moments, to which a new site fits its own `Alignment`.
+
+        It is None for other methods, and before the first round.
+        """
+        found = self._state.statistics
+        aligns = isinstance(self._state.settings.method, FedAlign)
         return Moments(*found) if aligns and found is not None else None
 
     @property
     def guarantee(self) -> Guarantee | None:
-        """For all that the run has released, before a resume too. None without privacy."""
-        settings = self._site.settings
-        if settings.privacy is None or settings.noise_at is None:
-            return None
-        privacy, unit = settings.privacy, settings.privacy.unit
-        epsilons = [
-            total_epsilon([(Release(z, rate), count) for z, rate, count in charged], privacy.delta)
-            for charged in self._site.spent.values()
-        ]
-        return Guarantee(
-            max(epsilons, default=0.0),
-            privacy.delta,
-            unit,
-            f"one {unit}'s data is added or removed, and the clients' sizes are public",
-            settings.noise_at.value.format(getattr(privacy, "colluding", 0)),
-            privacy.seed is None,
-        )
+        """The privacy of all that the run has released, also before a resume, or None."""
+        return self._mode.guarantee()
 
     def model_for(self, client: int) -> nn.Module:
-        """The global model, behind the client's Alignment if the method fits one."""
+        """Gives the model as one client should use it on its own inputs.
+
+        Args:
+            client: One of `local_clients`.
+
+        Returns:
+            The global model. If the method has fitted an `Alignment`, it is a Sequential of that
+                client's alignment and the global model.
+
+        Raises:
+            ValueError: If the client is not in this process.
+        """
         if client not in self._clients:
             raise ValueError(f"client {client} is not in this process")
         return self._clients[client].model()
 
     def run(self) -> Iterator[Round]:
-        """Yields after each round that is left, in every process."""
+        """Runs the rounds that are left. Every process must loop over it.
+
+        It ends early, with a warning, if the privacy budget is spent.
+
+        Yields:
+            A record of each round, once `model` holds its result.
+
+        Raises:
+            PeerError: If the server has stopped, or too few clients are left for a round.
+            FloatingPointError: If the server's update is not finite.
+            RuntimeError: If the federation is closed, as it is after any error.
+        """
         rounds = self._server.rounds() if self.is_server else self._served_rounds()
         while not self._finished:
             with self._closing_on_error():
@@ -156,22 +207,32 @@ class Federation:
                 yield round
 
     def evaluate(self, measure: Callable[[int, nn.Module], Any]) -> dict[int, Any]:
-        """Calls `measure(client, model_for(client))` where each client is. All must call it.
+        """Measures the model at each client. Every process must call it after the same round.
 
-        The server gets every answer, and a client its own. They are JSON values or tensors, and
-        no ε covers them.
+        The results are sent to the server as they are, so no privacy guarantee covers them.
+
+        Args:
+            measure: Is called as `measure(client, model_for(client))` in the client's own process.
+                It returns tensors or JSON values.
+
+        Returns:
+            The results by client. The server gets all of them, and another process its own.
+
+        Raises:
+            RuntimeError: If the processes do not call it together, or the federation is closed.
+            PeerError: If the server has stopped.
         """
         self._measure = measure
         try:
             with self._closing_on_error():
                 if self.is_server:
-                    return self._server.tell("evaluate")
-                return dict.fromkeys(self._clients, self._channel.serve(self._answer)[1])
+                    return self._server.broadcast("evaluate")
+                return dict.fromkeys(self._clients, self._channel.serve(self._handle)[1])
         finally:
             self._measure = None
 
     def close(self) -> None:
-        """Disconnects. Leaving the process does the same."""
+        """Disconnects from the other processes. So does the end of a `with` block or the script."""
         self._closed = True
         self._channel.close()
 
@@ -182,17 +243,18 @@ class Federation:
         self.close()
 
     def _served_rounds(self) -> Iterator[Round]:
-        while (question := self._channel.serve(self._answer)[0]) != "finish":
-            if question == "commit":
-                yield Round(self._site.round, *self._site.outcome)
+        while (request := self._channel.serve(self._handle)[0]) != "finish":
+            if request == "commit":
+                yield self._state.last_round()
 
-    def _answer(self, client: int, question: str, arguments: dict[str, Any]) -> Any:
-        if (question == "evaluate") != (self._measure is not None):
+    def _handle(self, client: int, request: str, arguments: dict[str, Any]) -> Any:
+        """A local client's reply to one of the server's requests."""
+        if (request == "evaluate") != (self._measure is not None):
             raise RuntimeError("every process must call evaluate(), and after the same round")
         if self._measure is not None:
             return self._measure(client, self.model_for(client))
-        checks.choice("the server's question", question, QUESTIONS)
-        return getattr(self._clients[client], question)(**arguments)
+        checks.choice("the server's request", request, REQUESTS)
+        return getattr(self._clients[client], request)(**arguments)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:

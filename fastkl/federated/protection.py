@@ -1,34 +1,42 @@
-"""What privacy is asked for, and what has been given."""
+"""The privacy that a run asks for, and the guarantee that it has given."""
 
-import random
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, NamedTuple
-
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from typing import ClassVar, Literal, NamedTuple
 
 from fastkl import checks
-from fastkl.privacy import Ledger
-from fastkl.privacy.accountant import Release
-
-STATISTICS_SHARE = 0.1
-"""Statistics get the noise with which they alone would spend this share of ε."""
 
 
 @dataclass(frozen=True)
 class Privacy:
-    """(ε, δ)-differential privacy for the whole run. The noise is calibrated to it.
+    """Asks for (ε, δ)-differential privacy over the whole run. The noise is calibrated to it.
 
     Args:
-        unit: "record" protects each sample, and "client" all of a site's data.
-        clip: bounds the norm of a sample's gradient, or of a client's update.
-        colluding: under secure aggregation at client level, how many clients may pool what they
-            know with the server. The others' noise suffices by itself.
-        hardened: see `fastkl.privacy.noisy_aggregate`.
-        seed: makes the noise repeatable. The run is then not private, and says so.
+        unit: What is protected: "record" for each sample, or "client" for all of a site's data.
+        epsilon: The budget ε. Smaller is more private.
+        delta: δ, which should be well below one over the number of units.
+        clip: The largest norm of a sample's gradient at record level, or of a client's upload at
+            client level. Longer ones are scaled down to it.
+        colluding: At client level with `secure=True`, how many clients may share what they know
+            with the server. The noise of the other clients is enough without theirs.
+        hardened: Draws slower noise, which makes known attacks on floating point harder.
+        seed: Makes the noise repeatable, for tests. The run is then not private, and its
+            guarantee says so.
+
+    Raises:
+        ValueError: If an argument is outside its range.
+        TypeError: If a number is given as another type.
+
+    Examples:
+        >>> from fastkl.federated import FedAvg, Federation, Privacy
+        >>> data = torch.utils.data.TensorDataset(torch.rand(10, 2), torch.rand(10, 1))
+        >>> model, loss = torch.nn.Linear(2, 1), torch.nn.functional.mse_loss
+        >>> privacy = Privacy("record", epsilon=3, delta=1e-5)
+        >>> run = Federation(model, loss, [data], FedAvg(), rounds=2, privacy=privacy)
+        >>> [round(run.guarantee.epsilon, 1) for _ in run.run()]
+        [2.0, 3.0]
     """
 
-    unit: str
+    unit: Literal["record", "client"]
     epsilon: float
     delta: float
     _: KW_ONLY
@@ -46,10 +54,25 @@ class Privacy:
 
 @dataclass(frozen=True)
 class PaperPrivacy:
-    """FedAlign as published: each client noises its update and its statistics by eq. 44, every
-    round. Nothing limits the total; `Federation.guarantee` gives it."""
+    """Asks for the noise of the FedAlign paper, to reproduce its experiments.
 
-    unit: ClassVar[str] = "client"
+    In every round, each client adds the noise of the paper's eq. 44 to its upload and to its
+    statistics. Nothing limits the total ε, which `Federation.guarantee` reports.
+
+    Args:
+        epsilon_per_release: The ε in that formula, which is meant for a single release.
+        delta: The δ in that formula, and that of the reported guarantee.
+        clip: The largest norm of a client's upload.
+        hardened: Draws slower noise, which makes known attacks on floating point harder.
+        seed: Makes the noise repeatable, for tests. The run is then not private.
+
+    Raises:
+        ValueError: If an argument is outside its range.
+        TypeError: If a number is given as another type.
+    """
+
+    unit: ClassVar[Literal["client"]] = "client"
+    """What is protected: all of a site's data."""
     epsilon_per_release: float
     delta: float
     _: KW_ONLY
@@ -63,6 +86,7 @@ class PaperPrivacy:
 
 
 Protection = Privacy | PaperPrivacy
+"""Either kind of privacy setting. Both have `unit`, `delta`, `clip`, `hardened` and `seed`."""
 
 
 def _check_shared(privacy: Protection) -> None:
@@ -73,15 +97,23 @@ def _check_shared(privacy: Protection) -> None:
 
 
 class Guarantee(NamedTuple):
-    """What the accountant gives for all that has been released so far."""
+    """The privacy of all that a run has released so far. `str` gives it as a sentence.
+
+    Attributes:
+        epsilon: The ε that has been spent. At record level it is the largest of any client.
+        delta: The δ at which that ε holds.
+        unit: What is protected.
+        adjacency: Which pairs of data sets the guarantee compares.
+        trusted: Who must be trusted for it to hold.
+        private: False if the noise was seeded. ε is then only what secret noise would have given.
+    """
 
     epsilon: float
     delta: float
-    unit: str
+    unit: Literal["record", "client"]
     adjacency: str
     trusted: str
     private: bool
-    """False if the noise was seeded, when ε is only what secret noise would have given."""
 
     def __str__(self) -> str:
         claim = (
@@ -89,33 +121,3 @@ class Guarantee(NamedTuple):
             f"({self.adjacency}). Trusted: {self.trusted}."
         )
         return claim if self.private else f"NOT PRIVATE: the noise is seeded. Unseeded, {claim}"
-
-
-class Secrets:
-    """Randomness that nobody else may know: the operating system's, unless the run is seeded."""
-
-    def __init__(self, privacy: Protection, *context: object) -> None:
-        self._seeded = privacy.seed is not None
-        self.random: random.Random = random.SystemRandom()
-        if self._seeded:
-            self.random = random.Random(repr((privacy.seed, *context)))
-
-    def noise_seed(self) -> int | None:
-        return self.random.getrandbits(256) if self._seeded else None
-
-
-def charge(ledger: Ledger, release: Release, count: int, planned: int) -> None:
-    """Asking first about all that is planned spares the accountant a run for each charge."""
-    noise, rate = release
-    left = max(0, planned - ledger.charged(noise, sampling_rate=rate))
-    ledger.can_afford(noise, left, sampling_rate=rate)
-    ledger.charge(noise, count, sampling_rate=rate)
-
-
-def refuse_batch_statistics(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) or getattr(module, "track_running_stats", False):
-            raise ValueError(
-                f"{name or 'the model'} is a {type(module).__name__}, whose statistics no noise "
-                "covers: use GroupNorm or LayerNorm with privacy"
-            )

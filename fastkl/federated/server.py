@@ -2,265 +2,307 @@
 
 import contextlib
 import itertools
-import math
+import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from fastkl import privacy
 from fastkl.comm.peer import PeerError, require_same_config
-from fastkl.comm.server_channel import Answer, ServerChannel
-from fastkl.federated.plan import NoiseAt
-from fastkl.federated.protection import PaperPrivacy, Privacy, Secrets, charge
-from fastkl.federated.site import Round, Site
-from fastkl.federated.store import Store
-from fastkl.federated.trainer import averaged_buffers, like
-from fastkl.privacy.accountant import Release
+from fastkl.comm.server_channel import ServerChannel
+from fastkl.federated.checkpoints import RoundCheckpoints
+from fastkl.federated.methods import contract
+from fastkl.federated.methods.base import Memory, ServerContext
+from fastkl.federated.methods.statistics import StatisticsMethod
+from fastkl.federated.modes.base import PrivacyMode, WeightedSum
+from fastkl.federated.randomness import Draw, torch_stream
+from fastkl.federated.server_optimizer import OptimizerFactory, ServerOptimizer
+from fastkl.federated.state import RESERVED_KEYS, Round, RunState
+from fastkl.federated.trainer import averaged_buffers, flattened, like
 
-_FEW_CLIENTS = 100
+logger = logging.getLogger(__name__)
+
+Keys = dict[int, str | None]
+"""The clients that have joined a sum, each with its public key under secure aggregation."""
 
 
 class Server:
-    def __init__(self, site: Site, channel: ServerChannel, clients: int, answer: Answer) -> None:
-        self._site, self._channel, self._answer = site, channel, answer
-        self._settings, self._everyone = site.settings, range(clients)
-        self._store = Store(site.folder, "server")
-        self._ledger: privacy.Ledger | None = None
+    """Drives the run by calling the clients. `handle` replies for those in this process."""
+
+    def __init__(
+        self,
+        state: RunState,
+        mode: PrivacyMode,
+        channel: ServerChannel,
+        clients: int,
+        handle: Callable[[int, str, dict[str, Any]], Any],
+        optimizer: OptimizerFactory | None,
+    ) -> None:
+        self._state, self._mode, self._channel, self._handle = state, mode, channel, handle
+        self._settings, self._everyone = state.settings, range(clients)
+        self._checkpoints = RoundCheckpoints(state.folder, "server")
+        self._params = self._trainable()
+        self._optimizer = ServerOptimizer(self._params, state.trainer.dtype, optimizer)
+        self._memory: Memory = {}
         self._exhausted: set[int] = set()
+        """The clients that have spent their privacy budgets."""
         self._absent: list[int] = []
-        self._attempt = 0
+        self._attempt = self._input_channels = 0
 
     def start(self) -> None:
-        site, protection = self._site, self._settings.privacy
-        hellos = dict(self._ask("hello", self._everyone))
+        """Checks that all parties agree, resumes if it can, and sends out the global model."""
+        state, fewest = self._state, self._mode.fewest_clients
+        hellos, config = dict(self._call("hello", self._everyone)), state.run_config()
         for client, hello in hellos.items():
-            require_same_config("the server", site.terms(), f"client {client}", hello["terms"])
+            require_same_config("the server", config, f"client {client}", hello["run_config"])
         channels = {client: h["channels"] for client, h in hellos.items() if h["channels"]}
         if len(set(channels.values())) > 1:
             raise ValueError(f"the clients' inputs differ in their channels: {channels}")
-        self._channels = max(channels.values(), default=0)
-        site.make_plan([hello["size"] for hello in hellos.values()])
+        self._input_channels = max(channels.values(), default=0)
+        state.make_schedule([hello["size"] for hello in hellos.values()])
+        if state.schedule.cohort_size < fewest:
+            raise ValueError(
+                f"secure aggregation needs {fewest} clients with data in a round, "
+                f"but there would be {state.schedule.cohort_size}"
+            )
         resumed = self._resume()
-        if protection is not None and protection.unit == "client":
-            self._ledger = self._store.ledger(protection, resumed)
-            site.note_spent("server", self._ledger.state_dict()["charged"])
-            if len(site.plan.members) < _FEW_CLIENTS:
-                warnings.warn(
-                    f"with {len(site.plan.members)} clients, the noise that hides one leaves "
-                    'little to learn from: consider unit="record"',
-                    stacklevel=2,
-                )
+        self._mode.start_server(self._checkpoints, resumed)
         if not resumed:
             self._save()
-        for client, spent in self._ask(
-            "start", self._everyone, sizes=site.plan.sizes, state=site.publish()
+        for client, spent in self._call(
+            "start", self._everyone, sizes=state.schedule.sizes, global_state=state.state_dict()
         ):
-            self._site.note_spent(client, spent)
+            state.record_spent(client, spent)
+        logger.info(
+            "%s %s with %d clients after round %d of %d, in the privacy mode %s",
+            type(self._settings.method).__name__,
+            "resumes" if resumed else "starts",
+            len(self._everyone),
+            state.round,
+            self._settings.rounds,
+            type(self._mode).__name__,
+        )
 
     def rounds(self) -> Iterator[Round]:
-        site = self._site
-        while site.round < self._settings.rounds:
+        """Runs the rounds that are left. One that loses a client is repeated without it."""
+        state = self._state
+        while state.round < self._settings.rounds:
             lost = len(self._channel.lost)
             try:
                 self._run_round()
             except PeerError:
                 if len(self._channel.lost) == lost:
                     raise
+                gone = sorted(self._channel.lost)
+                logger.info("round %d is repeated without clients %s", state.round + 1, gone)
                 continue
             except privacy.BudgetSpent:
-                message = f"the privacy budget is spent after {site.round} rounds, so the run ends"
+                message = f"the privacy budget is spent after {state.round} rounds, so the run ends"
                 warnings.warn(message, stacklevel=3)
                 break
-            self.tell("commit", attempt=self._attempt, state=site.publish())
+            self.broadcast("commit", attempt=self._attempt, global_state=state.state_dict())
             self._save()
-            yield Round(site.round, *site.outcome)
-        self.tell("finish", spent=site.spent)
+            logger.debug("round %d of %d is complete", state.round, self._settings.rounds)
+            yield state.last_round()
+        self.broadcast("finish", spent=state.spent)
+        logger.info("the run has finished after %d rounds", state.round)
+
+    def broadcast(self, request: str, **arguments: Any) -> dict[int, Any]:
+        """Calls every client that is present. Losing one here costs no round."""
+        replies = {}
+        with contextlib.suppress(PeerError):
+            for client, reply in self._call(request, self._present(), **arguments):
+                replies[client] = reply
+        return replies
 
     def _run_round(self) -> None:
-        site, settings, plan = self._site, self._settings, self._site.plan
-        left, fewest = len(set(plan.members) - self._channel.lost), settings.fewest_clients
-        if left < fewest:
-            raise PeerError(f"a round needs {fewest} of the clients, and there remain {left}")
+        state, mode, schedule = self._state, self._mode, self._state.schedule
+        self._check_ready()
         if self._absent != (absent := sorted(self._channel.lost | self._exhausted)):
             self._absent = absent
-            site.shared["roster"] += 1
-        due = "conclusion" not in site.shared or isinstance(settings.privacy, PaperPrivacy)
-        if settings.method.surveys() and due:
-            self._survey()
-        release = None
-        if self._ledger is not None:
-            release, planned = plan.training_release(0)
-            self._charge(release, planned)
-        keys = self._join(self._cohort(), training=True)
-        if len(keys) < settings.fewest_clients and not settings.secret_cohort:
+            state.roster += 1
+        present = [client for client in schedule.members if client not in self._absent]
+        method = self._settings.method
+        due = state.statistics is None or mode.repeats_statistics
+        if isinstance(method, StatisticsMethod) and due:
+            self._gather_statistics(method, present)
+        charge = mode.charge_round()
+        keys = self._join(mode.cohort(self._absent), training=True)
+        if len(keys) < mode.fewest_clients and not mode.secret_cohort:
             # Some have spent their budgets. Others take their places, if any are left.
             return self._run_round()
-        # Where the cohort is secret, nothing may depend on who is in it.
-        basis = plan.members if settings.secret_cohort else list(keys)
-        samples = sum(plan.sizes[client] for client in basis)
-        steps = sum(plan.sizes[k] * plan.effective_steps(site.round, k) for k in basis) / samples
-        clip = settings.privacy.clip if settings.privacy else 0
-        divisor = samples * (settings.participation if settings.secret_cohort else 1)
-        total = self._sum("train", keys, basis, divisor, clip, release, mean_effective_steps=steps)
+        planned = mode.round_sum(list(keys), charge)
+        steps = sum(
+            schedule.sizes[client] * schedule.effective_steps(state.round, client)
+            for client in planned.candidates
+        ) / self._samples(planned.candidates)
+        total = self._collect("train", planned, keys, mean_effective_steps=steps)
         assert total is not None
-        present = sum(plan.sizes[k] for k in plan.members if k not in self._absent)
-        loss = self._apply(total, samples / present)
-        site.round += 1
-        site.outcome = None if settings.secret_cohort else list(keys), loss
+        with record_function("fastkl.server_update"):
+            loss = self._apply(total, planned.divisor / self._samples(present))
+        state.round += 1
+        state.outcome = None if mode.secret_cohort else list(keys), loss
 
-    def _survey(self) -> None:
-        site, method, protection = self._site, self._settings.method, self._settings.privacy
-        release, bound = None, 0.0
-        if self._ledger is not None and protection is not None and method.releases(protection):
-            release, bound = site.plan.statistics_release(), method.summary_bound(self._channels)
-            self._charge(release, 1)
-        members = [client for client in site.plan.members if client not in self._absent]
-        keys = self._join(members, training=False)
-        samples = sum(site.plan.sizes[client] for client in keys)
-        mean = self._sum("summarise", keys, members, samples, bound, release)
-        site.shared["conclusion"] = method.conclude(mean, protection)
+    def _check_ready(self) -> None:
+        """Refuses a round that can't be completed, before anything is charged for it."""
+        left = len(set(self._state.schedule.members) - self._channel.lost)
+        if left < (fewest := self._mode.fewest_clients):
+            raise PeerError(f"a round needs {fewest} of the clients, and there remain {left}")
+        if [*map(id, self._trainable())] != [*map(id, self._params)]:
+            raise RuntimeError(
+                "parameters were frozen, unfrozen or replaced after the Federation was built: "
+                "build a new one"
+            )
+
+    def _gather_statistics(self, method: StatisticsMethod, present: list[int]) -> None:
+        state = self._state
+        charge = self._mode.charge_statistics(self._input_channels)
+        keys = self._join(present, training=False)
+        planned = WeightedSum(list(keys), present, self._samples(keys), charge)
+        mean = self._collect("statistics", planned, keys)
+        state.statistics = method.aggregate_statistics(mean, self._settings.privacy)
         self._save()
-        for client, spent in self._ask(
-            "fit", self._present(), conclusion=site.shared["conclusion"]
-        ):
-            self._site.note_spent(client, spent)
+        for client, spent in self._call("fit", self._present(), statistics=state.statistics):
+            state.record_spent(client, spent)
+        logger.debug("%d clients have fitted the maps of their inputs", len(present))
 
-    def _cohort(self) -> list[int]:
-        settings, plan = self._settings, self._site.plan
-        if not settings.secret_cohort:
-            return plan.cohort(self._site.round, self._absent)
-        draw = self._secrets("cohort").random.random
-        return [
-            k for k in plan.members if draw() < settings.participation and k not in self._absent
-        ]
-
-    def _join(self, cohort: Sequence[int], training: bool) -> dict[int, str | None]:
-        """The clients that can afford to take part, with their keys."""
+    def _join(self, cohort: Sequence[int], training: bool) -> Keys:
+        """Starts an attempt at a sum. Returns the clients that can afford to take part."""
+        state, keys = self._state, {}
         self._attempt += 1
-        keys = {}
-        news = {"roster": self._site.shared["roster"], "spent": self._site.spent.get("server")}
-        for client, reply in self._ask(
-            "join", cohort, attempt=self._attempt, training=training, **news
-        ):
-            self._site.note_spent(client, reply["spent"])
+        news = {
+            "attempt": self._attempt,
+            "roster": state.roster,
+            "spent": state.spent.get("server"),
+        }
+        for client, reply in self._call("join", cohort, training=training, **news):
+            state.record_spent(client, reply["spent"])
             if reply["joins"]:
                 keys[client] = reply["key"]
             else:
                 self._exhausted.add(client)
-        able = set(self._site.plan.members) - self._channel.lost - self._exhausted
-        if len(able) < self._settings.fewest_clients:
+                logger.info("client %d has spent its privacy budget, and trains no more", client)
+        able = set(state.schedule.members) - self._channel.lost - self._exhausted
+        if len(able) < self._mode.fewest_clients:
             raise privacy.BudgetSpent
         return keys
 
-    def _sum(
-        self,
-        question: str,
-        keys: dict[int, str | None],
-        basis: Sequence[int],
-        divisor: float,
-        clip: float,
-        release: Release | None,
-        **arguments: Any,
+    def _collect(
+        self, request: str, planned: WeightedSum, keys: Keys, **arguments: Any
     ) -> Tensor | None:
-        """Σ (nₖ / divisor)·uploadₖ, one upload at a time. `release` asks for client-level noise."""
-        settings, sizes = self._settings, self._site.plan.sizes
-        unit_noise = clip * release.noise_multiplier if release else 0
-        needed = unit_noise * max(sizes[client] for client in basis) / divisor
-        common = {
-            "clip": clip if release else None,
-            "keys": list(keys.values()) if settings.secure else None,
-            "release": self._ledger.releases if self._ledger else 0,
+        """Calls the clients, and adds up their replies one at a time."""
+        arguments["keys"] = list(keys.values()) if self._settings.secure else None
+        requests = {
+            client: {"options": self._mode.upload_options(planned, client), **arguments}
+            for client in planned.clients
         }
-        requests = {}
-        for client in keys:
-            weight, noise_std = sizes[client] / divisor, None
-            if release and settings.noise_at is NoiseAt.UPLOAD:
-                noise_std = weight * unit_noise
-            elif release and settings.noise_at is NoiseAt.SHARES:
-                assert isinstance(settings.privacy, Privacy)
-                noise_std = needed / math.sqrt(len(keys) - settings.privacy.colluding)
-            upload = {"weight": weight, "noise_std": noise_std, **common}
-            requests[client] = {"upload": upload, **arguments}
-        total = self._added(self._channel.call(question, requests, self._answer), len(keys))
-        if release is None or settings.noise_at is not NoiseAt.SERVER:
-            return total
-        assert settings.privacy is not None
-        if total is None:
-            total = torch.zeros_like(self._site.trainer.weights())
-        seed = self._secrets("noise").noise_seed()
-        return privacy.add_noise(total, needed, seed=seed, hardened=settings.privacy.hardened)
-
-    def _added(self, replies: Iterable[tuple[int, Tensor | None]], count: int) -> Tensor | None:
+        replies = self._channel.call(request, requests, self._handle)
         uploads = (upload for _, upload in replies if upload is not None)
-        first = next(uploads, None)
-        if first is None:
-            return None
-        vectors = (
-            upload.flatten().to(first.device) for upload in itertools.chain([first], uploads)
-        )
-        if self._settings.secure:
-            return privacy.unmask(vectors, count).view(first.shape)
-        return privacy.weighted_sum(vectors, [1.0] * count).view(first.shape)
+        total = _add_up(uploads, len(keys), self._settings.secure)
+        with record_function("fastkl.aggregate"):
+            return self._mode.protect_sum(planned, total)
 
     @torch.no_grad()
     def _apply(self, total: Tensor, cohort_share: float) -> float | None:
-        """Returns the mean loss, if the uploads hold it."""
-        site, method = self._site, self._settings.method
-        params: list[Tensor] = [p for p in site.model.parameters() if p.requires_grad]
-        length = sum(param.numel() for param in params)
-        total, end = total.to(site.trainer.device, site.trainer.dtype), method.upload_length(length)
-        torch._foreach_add_(params, like(total[:length], params))
-        method.absorb(site.shared, total[length:end], cohort_share)
-        if self._settings.privacy is not None:
+        """Updates the global model from the mean upload. Returns the loss, if that holds it."""
+        trainer = self._state.trainer
+        total = total.to(trainer.device, trainer.dtype)
+        end = self._settings.method.upload_length(trainer.length)
+        rng = self._state.schedule.rng(Draw.SERVER_UPDATE, self._state.round)
+        with torch_stream(rng, trainer.device):
+            self._optimizer.step(self._method_change(total[:end], cohort_share))
+        if not self._mode.sends_loss_and_buffers:
             return None
-        buffers = averaged_buffers(site.model)
+        # Buffers are measurements, not weights, so no method or optimizer comes between.
+        buffers = averaged_buffers(self._state.model)
         for buffer, change in zip(buffers, like(total[end:-2], buffers), strict=True):
             buffer.add_(change)
         return float(total[-2] / total[-1])
 
-    def _charge(self, release: Release, planned: int) -> None:
-        assert self._ledger is not None
-        charge(self._ledger, release, 1, planned)
-        self._site.note_spent("server", self._ledger.state_dict()["charged"])
+    def _method_change(self, mean: Tensor, cohort_share: float) -> Tensor:
+        """Calls the method's `update_server_state`, and keeps the state that it leaves."""
+        state, method, trainer = self._state, self._settings.method, self._state.trainer
+        context = ServerContext(
+            round=state.round,
+            start=flattened(self._params, trainer.dtype),
+            split=trainer.split,
+            lr=self._settings.lr_in(state.round),
+            cohort_share=cohort_share,
+            roster=state.roster,
+            memory=contract.copied("context.memory", self._memory, trainer.device),
+            shared=contract.copied("context.shared", state.shared, trainer.device),
+        )
+        change = method.update_server_state(context, mean)
+        change = contract.checked_vector(method, "update_server_state", change, trainer.length)
+        source = f"{type(method).__name__}.update_server_state"
+        if not change.isfinite().all():
+            raise FloatingPointError(f"{source} returned a change that is not finite")
+        if reserved := [key for key in RESERVED_KEYS if key in context.shared]:
+            raise ValueError(f"{source} put {reserved} in context.shared: those keys are reserved")
+        state.check_method_unchanged()
+        self._memory = contract.copied("context.memory", context.memory, trainer.device)
+        state.shared = contract.copied("context.shared", context.shared, trainer.device)
+        return change.to(mean).contiguous()
 
-    def _secrets(self, purpose: str) -> Secrets:
-        assert self._settings.privacy is not None
-        assert self._ledger is not None
-        return Secrets(self._settings.privacy, purpose, self._ledger.releases)
+    def _trainable(self) -> list[Tensor]:
+        return [param for param in self._state.model.parameters() if param.requires_grad]
+
+    def _samples(self, clients: Iterable[int]) -> int:
+        return sum(self._state.schedule.sizes[client] for client in clients)
 
     def _present(self) -> list[int]:
         return [client for client in self._everyone if client not in self._channel.lost]
 
-    def _ask(self, question: str, clients: Iterable[int], **arguments: Any) -> Iterator[Any]:
-        return self._channel.call(question, dict.fromkeys(clients, arguments), self._answer)
+    def _call(self, request: str, clients: Iterable[int], **arguments: Any) -> Iterator[Any]:
+        return self._channel.call(request, dict.fromkeys(clients, arguments), self._handle)
 
-    def tell(self, question: str, **arguments: Any) -> dict[int, Any]:
-        """All that are present. A client lost here has cost nothing."""
-        replies = {}
-        with contextlib.suppress(PeerError):
-            for client, reply in self._ask(question, self._present(), **arguments):
-                replies[client] = reply
-        return replies
-
-    def _resumable_terms(self) -> dict[str, Any]:
-        terms = {**self._site.terms(), "clients' sizes": list(self._site.plan.sizes)}
-        # More rounds may be added, unless the noise was calibrated to their number.
-        if not isinstance(self._settings.privacy, Privacy):
-            del terms["rounds"]
-        return terms
+    def _resume_config(self) -> dict[str, Any]:
+        """What a resumed run must share with the saved one, apart from the server's optimizer."""
+        config = {**self._state.run_config(), "clients' sizes": list(self._state.schedule.sizes)}
+        if not self._mode.calibrated_to_rounds:
+            del config["rounds"]
+        return config
 
     def _save(self) -> None:
-        content = {"terms": self._resumable_terms(), "absent": self._absent}
-        self._store.save(self._site.round, {**content, "state": self._site.publish()})
+        content = {
+            "terms": {**self._resume_config(), **self._optimizer.run_config()},
+            "absent": self._absent,
+            "state": self._state.state_dict(),
+            "memory": self._memory,
+            "server_optimizer": self._optimizer.state_dict(),
+        }
+        self._checkpoints.save(self._state.round, content)
 
     def _resume(self) -> bool:
-        saved = self._store.load()
-        if saved is not None:
-            origin = f"the run in {self._site.folder}"
-            require_same_config("this run", self._resumable_terms(), origin, saved["terms"])
-            self._site.adopt(saved["state"])
-            self._absent = saved["absent"]
-        return saved is not None
+        saved = self._checkpoints.load()
+        if saved is None:
+            return False
+        optimizer_config, saved_config = self._optimizer.comparable(saved["terms"])
+        config, origin = self._resume_config(), f"the run in {self._state.folder}"
+        require_same_config("this run", {**config, **optimizer_config}, origin, saved_config)
+        self._state.load_state_dict(saved["state"])
+        # Release 0.1.0 saved neither a memory nor an optimizer for the server.
+        self._absent, self._memory = saved["absent"], saved.get("memory", {})
+        self._optimizer.load_state_dict(saved.get("server_optimizer"))
+        return True
+
+
+def _add_up(uploads: Iterator[Tensor], count: int, masked: bool) -> Tensor | None:
+    """The sum of `count` uploads, or None if there are none."""
+    first = next(uploads, None)
+    if first is None:
+        return None
+
+    def vectors() -> Iterator[Tensor]:
+        # The range is open while the consumer adds a vector, and not while a client trains.
+        for upload in itertools.chain([first], uploads):
+            with record_function("fastkl.aggregate"):
+                yield upload.flatten().to(first.device)
+
+    if masked:
+        return privacy.unmask(vectors(), count).view(first.shape)
+    return privacy.weighted_sum(vectors(), [1.0] * count).view(first.shape)

@@ -1,8 +1,8 @@
-"""Local SGD on a working copy of the model, with or without record-level noise."""
+"""Local SGD on a working copy of the model."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,26 +11,13 @@ from torch.optim.sgd import sgd
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset, default_collate
 
-from fastkl import privacy
 from fastkl.flat import state_dtype
 
 Loss = Callable[[Any, Any], Tensor]
-_GRADIENT_ELEMENTS = 1 << 26
-"""Of per-sample gradients at a time."""
-
-
-class Noise(NamedTuple):
-    """DP-SGD's terms for one step."""
-
-    clip: float
-    multiplier: float
-    expected_batch: float
-    seed: int | None
-    hardened: bool
 
 
 class Trainer:
-    """One serves all the clients of a process in turn."""
+    """Holds the working copy, which all the clients of a process train in turn."""
 
     def __init__(self, model: nn.Module, loss: Loss, autocast: torch.dtype | None) -> None:
         self._source, self._model, self._loss = model, copy.deepcopy(model).train(), loss
@@ -40,9 +27,11 @@ class Trainer:
             raise ValueError("the model has no parameters to train")
         self.device, self.dtype = self.params[0].device, state_dtype(self.params)
         self._autocast = torch.autocast(self.device.type, autocast, enabled=autocast is not None)
+        self.length = sum(param.numel() for param in self.params)
         self._momenta: list[Tensor | None] = []
 
     def reset(self) -> None:
+        """Starts a client's round from the global model, without momentum."""
         self._model.load_state_dict(self._source.state_dict())
         self._momenta = [None] * len(self.params)
 
@@ -66,22 +55,12 @@ class Trainer:
         # These are written to, and autograd may hand out one tensor twice, or an expanded one.
         return [gradient.clone() for gradient in found], loss.detach()
 
-    def private_gradients(self, batch: tuple[Any, Any] | None, noise: Noise) -> list[Tensor]:
-        """Each sample goes through the model and the loss alone, so none can move another's
-        gradient, whatever those do across a batch. An empty batch gives pure noise."""
-        length = sum(param.numel() for param in self.params)
-        total = self.params[0].new_zeros(length, dtype=self.dtype)
-        if batch is not None:
-            count, size = _length(batch), max(1, _GRADIENT_ELEMENTS // length)
-            for first in range(0, count, size):
-                rows = self.per_sample(_sliced(batch, slice(first, first + size)))
-                total += privacy.weighted_sum(rows, [1.0] * len(rows), clip=noise.clip)
-        deviation = noise.multiplier * noise.clip
-        total = privacy.add_noise(total, deviation, seed=noise.seed, hardened=noise.hardened)
-        return self.split(total.div_(noise.expected_batch))
-
     def per_sample(self, batch: tuple[Any, Any]) -> Tensor:
-        """[samples, parameters]."""
+        """Each sample's gradient, as [samples, parameters].
+
+        Each goes through the model and the loss alone, so none can move another's gradient,
+        whatever those do across a batch.
+        """
 
         def loss_of(params: dict[str, Tensor], sample: Any) -> Tensor:
             inputs, targets = tree_map_only(Tensor, lambda tensor: tensor[None], sample)
@@ -123,11 +102,3 @@ def fetch(dataset: Dataset, indices: list[int], device: torch.device) -> tuple[A
     if device.type == "cpu":
         return inputs, targets
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), (inputs, targets))
-
-
-def _length(batch: Any) -> int:
-    return len(torch.utils._pytree.tree_leaves(batch)[0])
-
-
-def _sliced(batch: Any, part: slice) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor[part], batch)

@@ -75,7 +75,7 @@ def test_fednova_by_hand_and_with_equal_steps():
     torch.testing.assert_close(
         weights(trained("FedNova", **equal)), weights(trained("FedAvg", **equal))
     )
-    assert federation(sizes=(80,))._site.plan.effective_steps(0, 0) == pytest.approx(41.38106)
+    assert federation(sizes=(80,))._state.schedule.effective_steps(0, 0) == pytest.approx(41.38106)
 
 
 @pytest.mark.parametrize("options", [{}, {"participation": 0.5}, {"momentum": 0.5, "delay": 0.5}])
@@ -88,7 +88,7 @@ def test_scaffold_reaches_the_optimum_that_fedavg_misses(options):
 
 def test_fedrdn_trains_on_every_clients_pair_and_tests_on_its_own():
     run, seen = federation("FedRDN", rounds=1), []
-    run._site.trainer._model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    run._state.trainer._model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
     list(run.run())
     sources = [dataset(k, n).tensors[0] for k, n in enumerate(SIZES)]
     pairs = [(x.mean((0, 2, 3)), x.flatten(2).std(2, correction=0).mean(0)) for x in sources]
@@ -124,16 +124,16 @@ def test_rho_keeps_the_statistics_samples_out_of_training():
     rounds = federation(federated.FedAlign(rho=0.25), datasets=[data]).run()
     data.read.clear()
     next(rounds)
-    surveyed, trained_on = set(data.read[:-30]), set(data.read[-30:])
-    assert (len(surveyed), len(trained_on), surveyed & trained_on) == (10, 30, set())
+    measured, trained_on = set(data.read[:-30]), set(data.read[-30:])
+    assert (len(measured), len(trained_on), measured & trained_on) == (10, 30, set())
 
 
 def test_delay_and_participation():
     run = federation("FedAvg", sizes=[800] * 10, delay=0.3, participation=0.3, rounds=30)
-    plan = run._site.plan
-    steps = [plan.steps(round, client) for round in range(30) for client in range(10)]
+    schedule = run._state.schedule
+    steps = [schedule.steps(round, client) for round in range(30) for client in range(10)]
     assert (min(steps), max(steps)) == (71, 100)
-    cohorts = [plan.cohort(round) for round in range(30)]
+    cohorts = [schedule.cohort(round) for round in range(30)]
     assert {len(cohort) for cohort in cohorts} == {3}
     assert {client for cohort in cohorts for client in cohort} == set(range(10))
     assert next(run.run()).clients == cohorts[0]

@@ -11,8 +11,10 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from fastkl import PeerError, federated, privacy
-from fastkl.federated import Federation, Moments, PaperPrivacy, Privacy, release
-from fastkl.federated.trainer import Noise, Trainer
+from fastkl.federated import Federation, Moments, PaperPrivacy, Privacy
+from fastkl.federated.alignment import release
+from fastkl.federated.modes import record_level
+from fastkl.federated.trainer import Trainer
 from fastkl.privacy import mechanisms
 from tests.federated.federations import dataset, federation, network, trained, weights
 
@@ -80,9 +82,7 @@ def test_no_record_moves_a_step_past_the_clip_even_where_model_and_loss_mix_the_
     inputs, targets = dataset(0, 20).tensors
 
     def step(batch):
-        return torch.cat(
-            [g.flatten() for g in trainer.private_gradients(batch, Noise(0.5, 1, 1, 0, False))]
-        )
+        return record_level.clipped_sum(trainer, batch, 0.5)
 
     without, moves = step((inputs[1:], targets[1:])), []
     for scale in (0, 0.1, 1, 100, 1e30, math.nan):
@@ -119,7 +119,7 @@ NEEDED = 2 * privacy.calibrate(1, 4, 1e-5)
 @pytest.mark.parametrize(
     ("protection", "options", "per_round", "trusted"),
     [
-        (Privacy("record", 1, 1e-5, clip=2), {}, NEEDED * math.sqrt(3) / 10, "nobody"),
+        (Privacy("record", 1, 1e-5, clip=2), {}, NEEDED * math.sqrt(3) / 10, "to follow"),
         (Privacy("client", 1, 1e-5, clip=2), {}, NEEDED * 0.5, "the server, and"),
         (
             Privacy("client", 1, 1e-5, clip=2),
@@ -133,7 +133,12 @@ NEEDED = 2 * privacy.calibrate(1, 4, 1e-5)
             NEEDED * 0.5,
             "all but 0",
         ),
-        (PaperPrivacy(1, 1e-5, clip=2), {}, math.sqrt(8 * 4 * math.log(1.25e5) * 0.38), "nobody"),
+        (
+            PaperPrivacy(1, 1e-5, clip=2),
+            {},
+            math.sqrt(8 * 4 * math.log(1.25e5) * 0.38),
+            "to follow",
+        ),
     ],
 )
 def test_the_model_gets_the_noise_that_was_charged(protection, options, per_round, trusted):
@@ -157,13 +162,13 @@ def test_secret_cohorts_are_noised_when_empty_and_divided_by_a_constant():
 
 
 def test_batches_are_poisson_and_an_empty_one_is_noised(monkeypatch):
-    sizes, original = [], Trainer.private_gradients
+    sizes, original = [], record_level.clipped_sum
 
-    def counting(self, batch, noise):
+    def counting(trainer, batch, clip):
         sizes.append(0 if batch is None else len(batch[0]))
-        return original(self, batch, noise)
+        return original(trainer, batch, clip)
 
-    monkeypatch.setattr(Trainer, "private_gradients", counting)
+    monkeypatch.setattr(record_level, "clipped_sum", counting)
     noise, _ = linear_run([[0] * 10], Privacy("record", 4, 1e-5, seed=0), batch_size=1, rounds=30)
     counts = np.bincount(np.minimum(sizes, 3))
     chances = [*stats.binom.pmf(range(3), 10, 0.1), stats.binom.sf(2, 10, 0.1)]
@@ -221,13 +226,13 @@ def test_an_audit_stays_under_the_claim_until_the_noise_is_cut(unit, secure, mon
         (federated.SCAFFOLD(), Privacy("record", 3, 1e-5), 0),
     ],
 )
-def test_every_release_is_counted_once_and_no_loss_is_told(
+def test_every_release_is_counted_once_and_no_loss_is_sent(
     method, protection, statistics, tmp_path
 ):
     options = {"privacy": protection, "folder": tmp_path, "secure": True, **WHOLE}
     assert next(federation(method, **options).run()).loss is None
     run = trained(method, **options)
-    for charged in run._site.spent.values():
+    for charged in run._state.spent.values():
         assert sum(count for *_, count in charged) == 4 + statistics
     expected = (
         3

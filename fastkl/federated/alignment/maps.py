@@ -1,17 +1,18 @@
 """FedAlign's Align: a frozen, monotone map that gives a site's inputs the target's moments."""
 
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
 
 from fastkl import checks
-from fastkl.federated import inputs
-from fastkl.federated.moments import Moments
-from fastkl.federated.spline import SEGMENTS, fit_slopes
+from fastkl.federated.alignment import inputs
+from fastkl.federated.alignment.moments import Moments
+from fastkl.federated.alignment.spline import SEGMENTS, fit_slopes
 
-ORDERS = 1, "variance", 2, 3, 4
+Order = Literal[1, "variance", 2, 3, 4]
+ORDERS = get_args(Order)
 _BINS = 1024
 _REACH = 4
 """The spline bends within this many standard deviations of the mean."""
@@ -56,7 +57,7 @@ class Alignment(nn.Module):
         return aligned.to(images.dtype) if images.is_floating_point() else aligned
 
     @classmethod
-    def fit(cls, images: inputs.Images, target: Moments, order: int | str = 4) -> Self:
+    def fit(cls, images: inputs.Images, target: Moments, order: Order = 4) -> Self:
         """Needs no labels. The map holds exact statistics of the images, and is not private.
 
         Args:
@@ -74,7 +75,7 @@ class Alignment(nn.Module):
 
     @classmethod
     def fit_distribution(
-        cls, points: Tensor, masses: Tensor, target: Moments, order: int | str = 4
+        cls, points: Tensor, masses: Tensor, target: Moments, order: Order = 4
     ) -> Self:
         """From a histogram, such as a noised one. Both are [channels, points]."""
         own = Moments.of_distribution(points, masses)
@@ -108,7 +109,7 @@ class Alignment(nn.Module):
         masses: Tensor,
         extremes: tuple[Tensor, Tensor],
         target: Moments,
-        order: int | str,
+        order: Order,
         measure: Callable[[nn.Module], Moments],
     ) -> Self:
         own = Moments.of_distribution(points, masses)
@@ -130,7 +131,7 @@ class Alignment(nn.Module):
             map.knots[channel, 1:] = torch.from_numpy(slopes.cumsum())
         return map._matched(own, measure(map), target, order)
 
-    def _matched(self, own: Moments, mapped: Moments, target: Moments, order: int | str) -> Self:
+    def _matched(self, own: Moments, mapped: Moments, target: Moments, order: Order) -> Self:
         """The affine step, which makes the mean and the variance exact."""
         target = _fitting(target, own)
         scales = _varies(own, target) & (order != 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastkl.consensus import normalised
-from fastkl.federated import inputs
+from fastkl.federated.alignment import inputs
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ Each is a mean over images of a vector whose norm is bounded, whatever the image
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,15 +13,20 @@ import torch
 from torch import Tensor
 
 from fastkl import extras
-from fastkl.federated import inputs
-from fastkl.federated.moments import Moments
+from fastkl.federated.alignment import inputs
+from fastkl.federated.alignment.moments import Moments
 
 Range = tuple[float, float]
 _GRID = 129
 _NODES = 17
+_MOST_OUTSIDE = 0.05
 
 
 class Statistic(NamedTuple):
+    """A vector that is computed from each image, and the bound on its norm in each channel."""
+
+    name: str
+    """As a method declares it, and as a client's checkpoint holds it."""
     of_values: Callable[[Tensor], Tensor]
     """Takes [images, channels, values] in [−1, 1], and gives [images, channels, features]."""
     channel_norm: float
@@ -39,6 +45,17 @@ class Statistic(NamedTuple):
         return total / count
 
 
+def warn_if_clamped(client: int, images: inputs.Images, value_range: Range) -> None:
+    """Looks only at the first few images."""
+    piece = next(inputs.pieces(images))
+    if (piece != piece.clamp(*value_range)).double().mean() > _MOST_OUTSIDE:
+        warnings.warn(
+            f"many of client {client}'s inputs lie outside value_range={value_range}, and its "
+            "statistics are clamped to it",
+            stacklevel=2,
+        )
+
+
 def _chebyshev(values: Tensor) -> Tensor:
     second = 2 * values.square() - 1
     polynomials = values, second, values * (2 * second - 1), 2 * second.square() - 1
@@ -55,8 +72,8 @@ def _hats(values: Tensor) -> Tensor:
     return masses / values.shape[-1]
 
 
-CHEBYSHEV = Statistic(_chebyshev, 2.0)
-HISTOGRAM = Statistic(_hats, 1.0)
+CHEBYSHEV = Statistic("chebyshev", _chebyshev, 2.0)
+HISTOGRAM = Statistic("histogram", _hats, 1.0)
 
 
 def moments_from(chebyshev: Tensor, value_range: Range) -> Moments:

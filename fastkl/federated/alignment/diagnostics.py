@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from fastkl import checks
 from fastkl.consensus import normalised
-from fastkl.federated.moments import Moments
+from fastkl.federated.alignment.moments import Moments
 from fastkl.federated.trainer import fetch, flattened
 
 

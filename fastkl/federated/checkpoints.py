@@ -1,32 +1,26 @@
-"""One party's checkpoints."""
+"""The checkpoints of one party: the server, or a client."""
 
 from pathlib import Path
 from typing import Any
 
 from fastkl import files
-from fastkl.federated.protection import Privacy, Protection
-from fastkl.privacy import Ledger
 
 FORMAT_VERSION = 1
 
 
-class Store:
-    """Clients save a round before the server does, so the server's newest is one that all have.
+class RoundCheckpoints:
+    """One party's `round-<n>.pt` files. Without a folder, nothing is saved.
 
-    A client saves only when its state has changed. Without a folder, nothing is saved.
+    Clients save a round before the server does, so the server's newest is one that all have. A
+    client saves only when its state has changed.
     """
 
     def __init__(self, folder: Path | None, party: str) -> None:
         self._folder = None if folder is None else folder / party
 
-    def ledger(self, privacy: Protection, resumed: bool) -> Ledger:
-        file = None if self._folder is None else self._folder / "ledger.pt"
-        if file is not None and resumed and not file.exists():
-            raise FileNotFoundError(f"{file} is missing, so what has been spent is unknown")
-        budget = privacy.epsilon if isinstance(privacy, Privacy) else None
-        ledger = Ledger(budget, privacy.delta, file=file)
-        ledger.load_state_dict(ledger.state_dict())  # Creates the file.
-        return ledger
+    @property
+    def ledger_file(self) -> Path | None:
+        return None if self._folder is None else self._folder / "ledger.pt"
 
     def save(self, round: int, content: dict[str, Any]) -> None:
         if self._folder is not None:

@@ -1,0 +1,84 @@
+"""The base class of methods that gather statistics of the inputs before they train."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fastkl.federated.alignment import Alignment
+from fastkl.federated.alignment.inputs import Images
+from fastkl.federated.alignment.release import Statistic
+from fastkl.federated.methods.base import Method
+from fastkl.federated.protection import Protection
+
+
+@dataclass(frozen=True)
+class StatsContext:
+    """What a method knows at one client when it computes statistics or fits its map."""
+
+    client: int
+    sizes: tuple[int, ...]
+    privacy: Protection | None
+    bounded_mean: Callable[[Statistic, tuple[float, float]], Tensor]
+    """A declared statistic's mean, over inputs clamped to a range. It is computed once in a run.
+    At record level it is charged for, and noised, before the method sees it."""
+    _images: Images | None
+
+    @property
+    def images(self) -> Images:
+        """The client's exact inputs, which record-level privacy withholds."""
+        if self._images is None:
+            raise ValueError("at record level, a method reads the inputs only through bounded_mean")
+        return self._images
+
+
+class StatisticsMethod(Method, abc.ABC):
+    """A method that maps each client's inputs, with the help of statistics from all of them.
+
+    Before the first round the server averages `client_statistics`, and sends every client the
+    result of `aggregate_statistics`, to which the client `fit`s its map.
+    """
+
+    rho: float | None = None
+    """The share of a client's samples that is set aside for statistics."""
+
+    @abc.abstractmethod
+    def client_statistics(self, context: StatsContext) -> Tensor | None:
+        """What the server is to average, weighted by the clients' sizes. None sends nothing."""
+
+    def statistics_bound(self, channels: int) -> float:
+        """Gives the norm to which `client_statistics` is clipped under client-level privacy.
+
+        Args:
+            channels: The number of channels of the inputs.
+
+        Returns:
+            The bound.
+
+        Raises:
+            NotImplementedError: If the method has no private statistics.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not bound its statistics")
+
+    @abc.abstractmethod
+    def aggregate_statistics(self, mean: Tensor | None, privacy: Protection | None) -> Tensor:
+        """What the server sends back to the clients."""
+
+    @abc.abstractmethod
+    def fit(self, context: StatsContext, statistics: Tensor) -> Alignment:
+        """The client's map of its inputs."""
+
+    def training_inputs(self, inputs: Any, alignment: Alignment, statistics: Tensor) -> Any:
+        """Maps a training batch. Under record-level privacy it must treat each sample alone.
+
+        Args:
+            inputs: The batch's inputs.
+            alignment: The client's map.
+            statistics: The result of `aggregate_statistics`.
+
+        Returns:
+            What the model is given.
+        """
+        return alignment(inputs)

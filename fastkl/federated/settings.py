@@ -1,0 +1,75 @@
+"""A run's settings, and their description, by which processes and checkpoints are compared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+
+from fastkl import checks
+from fastkl.federated.methods import Method, contract
+from fastkl.federated.protection import Protection
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `Federation` that all parties share. Checkpoints hold the fields' names."""
+
+    method: Method
+    rounds: int
+    local_epochs: int
+    batch_size: int
+    lr: float | Callable[[int], float]
+    momentum: float
+    weight_decay: float
+    participation: float
+    delay: float
+    privacy: Protection | None
+    secure: bool
+    autocast: torch.dtype | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        contract.check_method(self.method)
+        if not isinstance(self.privacy, Protection | None):
+            raise TypeError(f"privacy must be a Privacy or a PaperPrivacy, not {self.privacy!r}")
+        for name in ("rounds", "local_epochs", "batch_size"):
+            checks.integer(name, getattr(self, name))
+        checks.integer("seed", self.seed, 0)
+        checks.non_negative("weight_decay", self.weight_decay)
+        checks.fraction("momentum", self.momentum, zero=True)
+        checks.fraction("participation", self.participation, one=True)
+        checks.fraction("delay", self.delay, zero=True, one=True)
+        checks.choice("secure", self.secure, (True, False))
+        checks.choice("autocast", self.autocast, (None, torch.bfloat16))
+        self.lr_in(0)
+
+    def lr_in(self, round: int) -> float:
+        return checks.non_negative("lr", self.lr(round) if callable(self.lr) else self.lr)
+
+    def run_config(self) -> dict[str, Any]:
+        """What all parties, and a resumed run, must agree on."""
+        return {field.name: described(getattr(self, field.name)) for field in fields(self)}
+
+
+def described(value: Any) -> Any:
+    """As JSON values, which compare alike in every process and version."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Method) or is_dataclass(type(value)):
+        names = [field.name for field in fields(value)] if is_dataclass(value) else []
+        if isinstance(value, Method):
+            names += vars(value)
+        return {type(value).__name__: {name: described(getattr(value, name)) for name in names}}
+    if isinstance(value, tuple | list):
+        return [described(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(described, value), key=str)
+    if isinstance(value, dict):
+        return {str(key): described(item) for key, item in value.items()}
+    if callable(value):
+        return "a function"
+    # Python's default text holds an address, which differs between processes.
+    return f"a {type(value).__name__}" if " at 0x" in str(value) else str(value)
