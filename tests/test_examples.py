@@ -1,6 +1,8 @@
 """The scripts in examples/, and the optimizer alone under the two common trainers."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ from torch.utils.data import DataLoader
 import fastkl
 from tests.comm.ranks import torchrun
 
-EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
+FOLDER = Path(__file__).parent.parent / "examples"
+EXAMPLES = [path for path in sorted(FOLDER.glob("*.py")) if "torchrun --nproc" in path.read_text()]
 SAMPLES = [{"inputs": torch.full((4,), i / 8), "labels": i % 2} for i in range(8)]
 
 
@@ -19,6 +22,13 @@ SAMPLES = [{"inputs": torch.full((4,), i / 8), "labels": i % 2} for i in range(8
 def test_an_example_learns_under_torchrun(example, tmp_path):
     output = torchrun(tmp_path, "--nproc-per-node=2", example)
     assert float(re.search(r"^accuracy ([\d.]+)$", output, re.MULTILINE)[1]) > 0.95
+
+
+def test_a_channel_from_one_outside_file_equals_the_simulation():
+    command = sys.executable, FOLDER / "custom_channel.py"
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "equal to the simulation: True\n"), done.stderr
+    assert "while disconnecting" not in done.stderr
 
 
 class Classifier(nn.Linear):

@@ -1,11 +1,15 @@
-"""A client's connection to its neighbours."""
+"""A client's connection to its neighbours, and a server's to its clients."""
 
 from fastkl.comm.distributed import DistributedPeer, connect
-from fastkl.comm.peer import DivergenceError, Envelope, Exchange, Peer, PeerError
+from fastkl.comm.envelope import Envelope, Exchange
+from fastkl.comm.errors import DivergenceError, PeerError
+from fastkl.comm.peer import Peer
 from fastkl.comm.server_channel import ServerChannel, launched_with_peers
 from fastkl.comm.simulation import SimulatedPeer, simulate
+from fastkl.comm.transport.channel import Channel, Transport
 
 __all__ = [
+    "Channel",
     "DistributedPeer",
     "DivergenceError",
     "Envelope",
@@ -14,6 +18,7 @@ __all__ = [
     "PeerError",
     "ServerChannel",
     "SimulatedPeer",
+    "Transport",
     "connect",
     "launched_with_peers",
     "simulate",

@@ -1,43 +1,20 @@
-"""Operations on the whole network, made of messages between neighbours."""
+"""Operations on the whole network, made of control messages between neighbours."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastkl.comm.link import decode, encode
-from fastkl.comm.neighbourhood import Neighbourhood
-
-
-def gather(around: Neighbourhood, topic: str, value: Any) -> dict[int, Any]:
-    """Every reachable client's JSON value, by flooding.
-
-    Pass k brings the values from k hops away, so a pass that brings none is the last.
-    """
-    known = {around.rank: decode(encode(value))}
-    news, listening = dict(known), list(around.links)
-    while listening:
-        parcel, finished = encode([topic, list(news.items())]), not news
-        for neighbour in listening:
-            around.send_parcel(neighbour, parcel)
-        news = {}
-        for neighbour in list(listening):
-            received = around.receive_parcel(neighbour)
-            their_topic, entries = (topic, []) if received is None else decode(received)
-            if their_topic != topic:
-                raise ValueError(
-                    f"client {around.rank} is in {topic} while client {neighbour} is in "
-                    f"{their_topic}: every client must make the same calls in the same order"
-                )
-            news |= {rank: entry for rank, entry in entries if rank not in known}
-            if finished or not entries:
-                listening.remove(neighbour)
-        known |= news
-    return dict(sorted(known.items()))
+from fastkl.comm.errors import PeerError
+from fastkl.comm.transport.frames import Kind, decode, encode
+from fastkl.comm.transport.link_set import LinkSet
 
 
 class Tree(NamedTuple):
+    """One client's place in a spanning tree."""
+
     parent: int | None
     children: list[int]
 
@@ -55,34 +32,97 @@ def spanning_tree(rank: int, neighbours: Mapping[int, Sequence[int]]) -> Tree:
     return Tree(parents.get(rank), [child for child in order if parents[child] == rank])
 
 
-def reduce(around: Neighbourhood, tree: Tree, vector: Tensor) -> Tensor | None:
-    """Adds the vectors on the way up the tree, and hands all the root's sum.
+class Collectives:
+    """Every process must make the same calls in the same order.
 
-    Returns None if a client was lost on the way, which an empty parcel passes on.
+    Args:
+        rank: This process.
+        links: Its neighbours.
+        drop: Is given a neighbour that fails, and removes it from `links`. Without it, the
+            neighbour's PeerError is raised.
     """
-    total: Tensor | None = vector
-    for child in tree.children:
-        part = _receive(around, child, vector)
-        total = None if total is None or part is None else total.add_(part)
-    if tree.parent is not None:
-        _send(around, tree.parent, total)
-    return broadcast(around, tree, total, vector)
 
+    def __init__(
+        self, rank: int, links: LinkSet, drop: Callable[[int, PeerError], None] | None = None
+    ) -> None:
+        self._rank, self._links, self._drop = rank, links, drop
 
-def broadcast(
-    around: Neighbourhood, tree: Tree, vector: Tensor | None, like: Tensor
-) -> Tensor | None:
-    if tree.parent is not None:
-        vector = _receive(around, tree.parent, like)
-    for child in tree.children:
-        _send(around, child, vector)
-    return vector
+    def gather(self, topic: str, value: Any) -> dict[int, Any]:
+        """Every reachable process's JSON value, by flooding.
 
+        Pass k brings the values from k hops away, so a pass that brings none is the last.
+        """
+        known = {self._rank: decode(encode(value))}
+        news, active = dict(known), list(self._links)
+        while active:
+            payload, finished = encode([topic, list(news.items())]), not news
+            for neighbour in active:
+                self._send(neighbour, payload)
+            news = {}
+            for neighbour in list(active):
+                received = self._receive(neighbour)
+                their_topic, entries = (topic, []) if received is None else decode(received)
+                if their_topic != topic:
+                    raise ValueError(
+                        f"client {self._rank} is in {topic} while client {neighbour} is in "
+                        f"{their_topic}: every client must make the same calls in the same order"
+                    )
+                news |= {rank: entry for rank, entry in entries if rank not in known}
+                if finished or not entries:
+                    active.remove(neighbour)
+            known |= news
+        return dict(sorted(known.items()))
 
-def _send(around: Neighbourhood, neighbour: int, vector: Tensor | None) -> None:
-    around.send_parcel(neighbour, (torch.empty(0) if vector is None else vector).view(torch.uint8))
+    def gather_neighbours(self, value: Any) -> dict[int, Any]:
+        """The JSON value of every neighbour that is still there."""
+        payload = encode(value)
+        for neighbour in self._links:
+            self._send(neighbour, payload)
+        replies = {j: self._receive(j) for j in list(self._links)}
+        return {j: decode(reply) for j, reply in replies.items() if reply is not None}
 
+    def all_reduce(self, tree: Tree, vector: Tensor) -> Tensor | None:
+        """Adds the vectors on the way up the tree, and hands all the root's sum.
 
-def _receive(around: Neighbourhood, neighbour: int, like: Tensor) -> Tensor | None:
-    parcel = around.receive_parcel(neighbour)
-    return None if parcel is None or len(parcel) != like.nbytes else parcel.view(like.dtype)
+        Returns None if a client was lost on the way, which an empty message passes on.
+        """
+        total: Tensor | None = vector
+        for child in tree.children:
+            part = self._receive_vector(child, vector)
+            total = None if total is None or part is None else total.add_(part)
+        if tree.parent is not None:
+            self._send_vector(tree.parent, total)
+        return self.broadcast(tree, total, vector)
+
+    def broadcast(self, tree: Tree, vector: Tensor | None, like: Tensor) -> Tensor | None:
+        """The root's vector, or None if a client was lost on the way."""
+        if tree.parent is not None:
+            vector = self._receive_vector(tree.parent, like)
+        for child in tree.children:
+            self._send_vector(child, vector)
+        return vector
+
+    def _send_vector(self, neighbour: int, vector: Tensor | None) -> None:
+        self._send(neighbour, (torch.empty(0) if vector is None else vector).view(torch.uint8))
+
+    def _receive_vector(self, neighbour: int, like: Tensor) -> Tensor | None:
+        payload = self._receive(neighbour)
+        return None if payload is None or len(payload) != like.nbytes else payload.view(like.dtype)
+
+    def _send(self, neighbour: int, payload: Tensor) -> None:
+        if link := self._links.get(neighbour):
+            # The neighbour's message may be queued behind an envelope that is waiting for room.
+            link.release()
+            link.send(Kind.CONTROL, payload)
+
+    def _receive(self, neighbour: int) -> Tensor | None:
+        """None if the neighbour has been dropped."""
+        if neighbour not in self._links:
+            return None
+        try:
+            return self._links.receive(neighbour, "collective", time.monotonic())
+        except PeerError as error:
+            if self._drop is None:
+                raise
+            self._drop(neighbour, error)
+            return None

@@ -3,32 +3,35 @@
 import atexit
 import contextlib
 import copy
-import time
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastkl import checks
-from fastkl.comm import collectives
-from fastkl.comm.link import Kind, Link, decode, encode
-from fastkl.comm.neighbourhood import Neighbourhood
-from fastkl.comm.peer import (
-    Counts,
-    Envelope,
-    Exchange,
-    Peer,
-    PeerError,
-    RunConfig,
-    checked_graph,
-    require_same_config,
-)
-from fastkl.comm.rendezvous import Rendezvous
-from fastkl.comm.wire import Wire
+from fastkl.comm.collectives import Collectives, Tree, spanning_tree
+from fastkl.comm.delivery import Delivery, NcclDelivery, Received
+from fastkl.comm.envelope import Envelope, Exchange
+from fastkl.comm.errors import PeerError, restated
+from fastkl.comm.peer import Counts, OnFailure, Peer, RunConfig, checked_graph, require_same_config
+from fastkl.comm.transport import nccl
+from fastkl.comm.transport.channel import Transport, checked_transport
+from fastkl.comm.transport.frames import Kind, encode
+from fastkl.comm.transport.gloo import GlooTransport
+from fastkl.comm.transport.link_set import LinkSet
 from fastkl.consensus import Model, named_tensors
 from fastkl.graph import Graph
+
+logger = logging.getLogger(__name__)
+
+_MOST_TIMEOUTS = 3
+"""A neighbour that says it is waiting for another is given this many timeouts in all."""
+_IF_LEFT = (
+    "If it has fewer batches than this one, loop over peer.batches(loader), "
+    "which gives all the same number"
+)
 
 
 def connect(
@@ -36,70 +39,114 @@ def connect(
     samples: int | None = None,
     *,
     timeout: float = 300,
-    on_failure: str = "raise",
-    initial_weights: str = "check",
+    on_failure: Literal["raise", "continue"] = "raise",
+    initial_weights: Literal["check", "rank0"] = "check",
+    transport: Transport | None = None,
 ) -> "DistributedPeer":
-    """This process's peer. Every rank must call it, and rank i is client i of `graph`.
+    """Connects this process to its neighbours. Every rank must call it, and rank i is client i.
 
     Args:
-        samples: this client's number of training samples.
-        timeout: the seconds of silence after which a neighbour counts as stalled. It must outlast
+        graph: Who talks to whom, from `fastkl.topology`. It must be the same in every process.
+        samples: This client's number of training samples. Without it the clients count equally,
+            and KLAdam, whose precision grows with the samples, is refused.
+        timeout: The seconds of silence after which a neighbour counts as stalled. It must outlast
             a neighbour's slowest step, evaluation or save.
-        on_failure: "raise" or "continue", when a neighbour is dead, stalled or not finite.
-        initial_weights: "check" that all are equal, or copy "rank0"'s as the optimizer is built.
+        on_failure: What to do when a neighbour is dead, stalled or not finite. "raise" stops every
+            client with a `PeerError`. "continue" warns, and goes on without that neighbour.
+        initial_weights: "check" requires all clients to start from equal weights. "rank0" copies
+            client 0's weights to the others when the optimizer is built.
+        transport: Your own way of reaching the other processes. The default is torch.distributed,
+            with the process group that exists or a new one from torchrun's environment.
+
+    Returns:
+        This process's peer, to pass to an optimizer as `peer=`.
+
+    Raises:
+        ValueError: An argument is invalid, the processes disagree on one, or their number is not
+            the graph's size.
+        TypeError: `graph` is not a graph, or `transport` is not a transport.
+        PeerError: Another process did not connect within `timeout`, or a channel failed.
+        RuntimeError: There is no transport, no process group and no torchrun.
+
+    Examples:
+        In a script that is started with `torchrun --nproc-per-node 4`:
+
+        >>> model = torch.nn.Linear(3, 1)
+        >>> peer = fastkl.connect(fastkl.topology.ring(4), samples=500)  # doctest: +SKIP
+        >>> optimizer = fastkl.KLAdam(model.parameters(), peer=peer)  # doctest: +SKIP
     """
-    own = {
-        "graph": checked_graph(graph).digest,
+    run_config = {
         "on_failure": checks.choice("on_failure", on_failure, ("raise", "continue")),
         "initial_weights": checks.choice("initial_weights", initial_weights, ("check", "rank0")),
         "use of samples=": samples is not None,
     }
+    identity = [checked_graph(graph).digest, graph.name]
     if samples is not None:
         samples = checks.integer("samples (this client's own count)", samples, 0)
-    meeting = Rendezvous(checks.positive("timeout", timeout))
-    terms, names, counts = zip(*meeting.gather([own, graph.name, samples]), strict=True)
-    for rank, other in enumerate(terms):
-        if other["graph"] != own["graph"]:
+    links = LinkSet(checks.positive("timeout", timeout), _MOST_TIMEOUTS, _IF_LEFT)
+    transport = GlooTransport(timeout) if transport is None else checked_transport(transport)
+    with _closing_on_error(links, transport):
+        rank, may_use_nccl = transport.rank, False
+        if isinstance(transport, GlooTransport):
+            # Ranks with different graphs would wait for channels that the others never open.
+            _require_same_graph(rank, dict(enumerate(transport.rendezvous.gather(identity))))
+            # One communicator can't go on without one of its ranks.
+            may_use_nccl = on_failure == "raise" and graph.size > 1 and nccl.in_default_group()
+        if graph.size != transport.size:
             raise ValueError(
-                f"clients {meeting.rank} and {rank} disagree on the graph: "
-                f"{graph.name} against {names[rank]}"
+                f"{graph} has {graph.size} clients, but {transport.size} ranks are running"
             )
-        require_same_config(meeting.rank, own, rank, other)
-    if graph.size != meeting.size:
-        raise ValueError(f"{graph} has {graph.size} clients, but {meeting.size} ranks are running")
-    checked = None if samples is None else checks.sample_counts(counts, graph.size)
-    return DistributedPeer(graph, meeting, checked, on_failure, timeout, initial_weights)
+        for neighbour in graph.neighbours(rank):
+            links.open(neighbour, transport, neighbour)
+        try:
+            found = Collectives(rank, links).gather("connect()", [identity, run_config, samples])
+        except PeerError as error:
+            error.add_note("Is every process running, and was each given the same graph?")
+            raise
+        _require_same_graph(rank, {j: entry[0] for j, entry in found.items()})
+        _require_same_configs(rank, {j: entry[1] for j, entry in found.items()})
+        counts = [entry[2] for entry in found.values()]
+        checked = None if samples is None else checks.sample_counts(counts, graph.size)
+    logger.info("client %d has joined %s", rank, graph)
+    return DistributedPeer(
+        graph, transport, links, checked, on_failure, initial_weights == "rank0", may_use_nccl
+    )
 
 
 class DistributedPeer(Peer):
+    """The peer that `fastkl.connect` returns. As a context manager, it closes itself at the end.
+
+    Args:
+        graph: The network.
+        transport: What opened the channels. It is closed with the peer.
+        links: The links to this client's neighbours.
+        counts: Every client's number of samples, if they were given.
+        on_failure: "raise" or "continue", when a neighbour fails.
+        copies_weights: Whether an optimizer starts from client 0's weights.
+        may_use_nccl: Whether to send through NCCL if every rank has a GPU of its own.
+    """
+
     def __init__(
         self,
         graph: Graph,
-        meeting: Rendezvous,
+        transport: Transport,
+        links: LinkSet,
         counts: Counts,
-        on_failure: str,
-        timeout: float,
-        initial_weights: str,
+        on_failure: OnFailure,
+        copies_weights: bool,
+        may_use_nccl: bool,
     ) -> None:
-        super().__init__(graph, meeting.rank, counts, on_failure)
-        self._copies_weights = initial_weights == "rank0"
-        self._started_group = meeting.started_group
-        self._epoch = 0
-        """Counts restarts, so that a letter from before one is not read after it."""
+        super().__init__(graph, transport.rank, counts, on_failure)
+        self._transport, self._links = transport, links
+        self._copies_weights, self._may_use_nccl = copies_weights, may_use_nccl
+        drop = self._drop if on_failure == "continue" else None
+        self._collectives = Collectives(self.rank, links, drop)
+        self._delivery = Delivery(self.rank, links)
         self._restarted = True
         self._deferred: tuple[Exchange, Envelope] | None = None
-        self._targets: list[int] = []
+        """A checkpoint's envelope, held back until all clients are known to have restarted."""
         self._failure: BaseException | None = None
         self._closed = False
-        self._may_use_nccl = "nccl" in dist.get_backend()
-        self._links: dict[int, Link] = {}
-        # Every rank takes its edges in one global order, so none waits in a circle.
-        for neighbour in graph.neighbours(self.rank):
-            store = dist.PrefixStore(str(sorted((self.rank, neighbour))), meeting.store)
-            wire = Wire(store, self.rank < neighbour, timeout)
-            self._links[neighbour] = Link(neighbour, wire)
-        self._around = Neighbourhood(self.rank, self._links, timeout, self._lose)
-        self._store = meeting.store  # Rank 0's may be the server, which others still need.
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -109,20 +156,15 @@ class DistributedPeer(Peer):
         self.close()
 
     def close(self) -> None:
-        """Delivers what is left to send, and disconnects. Leaving the process does the same."""
         if self._closed:
             return
         self._closed = True
         atexit.unregister(self.close)
-        self._around.close()
-        if self._started_group and dist.is_initialized():
-            dist.destroy_process_group()
+        with contextlib.closing(self._transport), contextlib.closing(self._links):
+            self._delivery.close()
+        logger.info("client %d has left %s", self.rank, self.graph)
 
     def average(self, model: Model) -> Model:
-        """A new model with the mean of all clients' parameters and buffers. All must call it.
-
-        Training is not disturbed. After a loss, it is the mean over the clients still connected.
-        """
         averaged = copy.deepcopy(model)
         averaged.zero_grad()
         self._set_to_mean("average()", named_tensors(averaged).values())
@@ -136,8 +178,7 @@ class DistributedPeer(Peer):
         with self._failing_together():
             tree = self._tree_for(topic, tensors)
             # The last element counts the clients.
-            vector = _flattened([*tensors, torch.ones(1)])
-            total = collectives.reduce(self._around, tree, vector)
+            total = self._collectives.all_reduce(tree, _flattened([*tensors, torch.ones(1)]))
         if total is None:
             raise PeerError(f"a client was lost in the middle of {topic}")
         _unflatten(total[:-1] / total[-1], tensors)
@@ -147,66 +188,57 @@ class DistributedPeer(Peer):
     def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
         if self._copies_weights:
             with self._failing_together():
-                tree, own = (
-                    self._tree_for("the optimizer's constructor", params),
-                    _flattened(params),
-                )
-                first = collectives.broadcast(self._around, tree, own, own)
+                tree = self._tree_for("the optimizer's constructor", params)
+                own = _flattened(params)
+                first = self._collectives.broadcast(tree, own, own)
                 if first is None:
                     raise PeerError("a client was lost while the initial weights were copied")
             _unflatten(first, params)
 
     def restart(self) -> None:
         self._restarted, self._deferred = True, None
-        self._around.release_letters()
+        for link in self._links.values():
+            link.release()
 
-    def check_consistent(self, step: int, terms: RunConfig, device: torch.device) -> None:
+    def check_consistent(self, step: int, run_config: RunConfig, device: torch.device) -> None:
         with self._failing_together():
-            own = {"step": step, "loading of a checkpoint": self._restarted, **terms}
-            self._require_same(collectives.gather(self._around, "its first step", own))
-            if self._may_use_nccl:
-                self._start_nccl(device)
-        self._epoch += self._restarted
+            own = {"step": step, "loading of a checkpoint": self._restarted, **run_config}
+            gpu = nccl.gpu_identity(device) if self._may_use_nccl else None
+            found = self._collectives.gather("its first step", [own, gpu])
+            _require_same_configs(self.rank, {j: config for j, (config, _) in found.items()})
+            if self._restarted:
+                self._delivery.next_epoch()
+                if len({gpu for _, gpu in found.values()} - {None}) == self.graph.size:
+                    self._may_use_nccl, epoch = False, self._delivery.epoch
+                    self._delivery = NcclDelivery(self.rank, self._links, epoch, device)
+                    self._delivery.warm_up()
         self._restarted = False
         if self._deferred is not None:
             self.send(*self._deferred)
             self._deferred = None
 
-    def _start_nccl(self, device: torch.device) -> None:
-        """NCCL needs a GPU for every rank. Otherwise messages go through the host."""
-        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-        gpus = list(collectives.gather(self._around, "its first step", gpu).values())
-        if None not in gpus and len(set(gpus)) == len(gpus):
-            self._may_use_nccl = False
-            for link in self._links.values():
-                link.wire.use_nccl(device)
-            # No letter may start while a communicator is still being built.
-            collectives.gather(self._around, "its first step", None)
-
     def ask_neighbours(self, read: Callable[[Any], Any]) -> dict[int, Any]:
         with self._failing_together():
-            for neighbour in self._links:
-                self._around.send_parcel(neighbour, encode(read(self.user)))
-            replies = {j: self._around.receive_parcel(j) for j in list(self._links)}
-        return {j: decode(reply) for j, reply in replies.items() if reply is not None}
+            return self._collectives.gather_neighbours(read(self.user))
 
     def require_ready(self) -> None:
         if self._failure is not None:
-            message = f"this peer has stopped: {self._failure}"
-            raise PeerError(message, getattr(self._failure, "rank", None)) from self._failure
+            rank = getattr(self._failure, "rank", None)
+            raise restated(self._failure, f"this peer has stopped: {self._failure}", rank)
         if self._closed:
             raise RuntimeError("this peer is closed")
 
-    def send(self, exchange: Exchange, letter: Envelope) -> None:
+    def send(self, exchange: Exchange, envelope: Envelope) -> None:
         if self._restarted:
-            self._deferred = exchange, letter
-            return
-        targets = self.graph.targets(self.rank, exchange.round)
-        self._targets = [j for j in targets if j in self._links]
-        self._around.release_letters()
-        if self._failure is None:
-            for neighbour in self._targets:
-                self._links[neighbour].send_letter(self._epoch, exchange, letter)
+            self._deferred = exchange, envelope
+        elif self._failure is None:
+            targets, senders = (
+                [j for j in side(self.rank, exchange.round) if j in self._links]
+                for side in (self.graph.targets, self.graph.sources)
+            )
+            logger.debug("client %d sends %s to %s", self.rank, exchange, targets)
+            with self._failing_together():
+                self._delivery.send(exchange, envelope, targets, senders)
 
     def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         proceed()
@@ -217,51 +249,40 @@ class DistributedPeer(Peer):
         if isinstance(self._failure, PeerError):
             return {}, self._failure
         with self._failing_together():
-            letters, error = super().receive(exchange, own)
+            envelopes, error = super().receive(exchange, own)
         if error is not None:
             self._stop(error)
-        return letters, error
+        logger.debug("client %d received %s from %s", self.rank, exchange, list(envelopes))
+        return envelopes, error
 
     def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
         with self._failing_together():
-            return collectives.gather(self._around, "resume()", list(held_by(self.rank)))
+            return self._collectives.gather("resume()", list(held_by(self.rank)))
 
     def _mean_length(self, length: int) -> Callable[[], float]:
         with self._failing_together():
-            lengths = collectives.gather(self._around, "batches()", length)
+            lengths = self._collectives.gather("batches()", length)
         return lambda: sum(lengths.values()) / len(lengths)
 
-    def _receive(
-        self, exchange: Exchange, senders: Sequence[int]
-    ) -> tuple[dict[int, Envelope], dict[int, PeerError]]:
-        letters, failures, start = {}, {}, time.monotonic()
-        for neighbour, link in self._links.items():
-            try:
-                if neighbour in senders:
-                    letters[neighbour] = self._around.letter_from(
-                        link, self._epoch, exchange, start
-                    )
-                # The buffer of the exchange before this one is about to be written again.
-                self._around.flush(link, int(neighbour in self._targets), start)
-            except PeerError as error:
-                letters.pop(neighbour, None)
-                failures[neighbour] = error
+    def _receive(self, exchange: Exchange, senders: Sequence[int]) -> Received:
+        received = self._delivery.receive(exchange, senders)
         for link in list(self._links.values()):
-            while link.losses:
-                self._learn_of_loss(link.losses.popleft())
-        return letters, failures
+            while link.lost_edges:
+                self._record_lost_edge(link.lost_edges.popleft())
+        return received
 
     def _disconnect(self, neighbour: int) -> None:
-        self._links.pop(neighbour).close(0)
+        self._links.drop(neighbour)
+        self._delivery.forget(neighbour)
 
-    def _learn_of_loss(self, edge: tuple[int, int]) -> None:
+    def _record_lost_edge(self, edge: tuple[int, int]) -> None:
         if edge not in self.lost_edges:
-            self._around.tell_all(Kind.LOSS, encode(edge))
-            super()._learn_of_loss(edge)
+            self._links.broadcast(Kind.LOST_EDGE, encode(edge))
+            super()._record_lost_edge(edge)
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """An error here leaves the conversation half done, so the neighbours are told to stop."""
+        """An error here leaves the neighbours waiting for this client, so they are told to stop."""
         self.require_ready()
         try:
             yield
@@ -271,27 +292,47 @@ class DistributedPeer(Peer):
 
     def _stop(self, error: BaseException) -> None:
         self._failure = error
-        if not isinstance(error, PeerError):
-            error = PeerError(f"client {self.rank} stopped: {error!r}", self.rank)
-        self._around.say_goodbye(error)
+        logger.info("client %d stops: %r", self.rank, error)
+        self._links.say_goodbye(_for_neighbours(error, self.rank))
+        self._delivery.abort()
 
-    def _lose(self, neighbour: int, error: PeerError) -> None:
-        if self.on_failure == "raise":
-            raise error
-        self._drop(neighbour, error)
-
-    def _tree_for(self, topic: str, tensors: Sequence[Tensor]) -> collectives.Tree:
-        models = collectives.gather(
-            self._around, topic, {"model": [list(t.shape) for t in tensors]}
-        )
-        self._require_same(models)
+    def _tree_for(self, topic: str, tensors: Sequence[Tensor]) -> Tree:
+        models = self._collectives.gather(topic, {"model": [list(t.shape) for t in tensors]})
+        _require_same_configs(self.rank, models)
         # A gather of its own, since the first may have found that a neighbour is gone.
-        neighbours = collectives.gather(self._around, topic, list(self._links))
-        return collectives.spanning_tree(self.rank, neighbours)
+        return spanning_tree(self.rank, self._collectives.gather(topic, list(self._links)))
 
-    def _require_same(self, terms: Mapping[int, Any]) -> None:
-        for rank, other in terms.items():
-            require_same_config(self.rank, terms[self.rank], rank, other)
+
+@contextlib.contextmanager
+def _closing_on_error(links: LinkSet, transport: Transport) -> Iterator[None]:
+    """While connecting: passes an error on to the processes reached so far, and disconnects."""
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.closing(transport), contextlib.closing(links):
+            links.say_goodbye(_for_neighbours(error, transport.rank))
+        raise
+
+
+def _for_neighbours(error: BaseException, rank: int) -> PeerError:
+    if isinstance(error, PeerError):
+        return error
+    return PeerError(f"client {rank} stopped: {error!r}", rank)
+
+
+def _require_same_graph(rank: int, graphs: Mapping[int, Sequence[str]]) -> None:
+    """Each graph is given as its digest and its name."""
+    own_digest, own_name = graphs[rank]
+    for other, (digest, name) in graphs.items():
+        if digest != own_digest:
+            raise ValueError(
+                f"clients {rank} and {other} disagree on the graph: {own_name} against {name}"
+            )
+
+
+def _require_same_configs(rank: int, run_configs: Mapping[int, RunConfig]) -> None:
+    for other, run_config in run_configs.items():
+        require_same_config(rank, run_configs[rank], other, run_config)
 
 
 def _flattened(tensors: Sequence[Tensor]) -> Tensor:

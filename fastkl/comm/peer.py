@@ -4,68 +4,54 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fastkl import checks
 from fastkl.checks import abridged
+from fastkl.comm.envelope import Envelope, Exchange
+from fastkl.comm.errors import DivergenceError, PeerError
 from fastkl.consensus import Model
 from fastkl.graph import Graph
-from fastkl.messages import Message
 
 Batch = TypeVar("Batch")
 RunConfig = Mapping[str, Any]
 Counts = tuple[int, ...] | None
-
-
-class PeerError(RuntimeError):
-    """A client is dead, stalled, out of step or not finite. `rank` says which."""
-
-    def __init__(self, message: str, rank: int | None = None) -> None:
-        super().__init__(message)
-        self.rank = rank
-
-
-class DivergenceError(PeerError):
-    """A client's weights or message are not finite. `rank` says which."""
-
-
-class Exchange(NamedTuple):
-    """Names one exchange of messages. A round has one, or two under gradient tracking."""
-
-    round: int
-    part: int = 0
-
-
-class Envelope(NamedTuple):
-    message: Message
-    fresh: bool
-    """False if the message's moment is the one last sent, and need not travel again."""
-    mass: float
-    """The sender's push-sum weight."""
-    finite: Callable[[], bool]
-    """On a GPU it may learn of a bad message late, but the kernels skip one by themselves."""
-    manifest: bytes = b""
-    """Says which parameters the message holds, and in what memory order. It seldom changes."""
+OnFailure = Literal["raise", "continue"]
 
 
 class Peer(ABC):
-    """One client's end of a network. `fastkl.simulate` and `fastkl.connect` make them."""
+    """One client's end of a network. Get one from `fastkl.simulate` or `fastkl.connect`.
 
-    def __init__(self, graph: Graph, rank: int, counts: Counts, on_failure: str) -> None:
+    A training script passes it to an optimizer, and uses `batches`, `average`, `average_buffers`
+    and `close`. The other methods are for the optimizer to call.
+
+    Args:
+        graph: The network.
+        rank: This client's number in it.
+        counts: Every client's number of samples, if they were given.
+        on_failure: "raise" or "continue", when a neighbour fails.
+
+    Attributes:
+        graph: The network.
+        rank: This client's number in it.
+        sample_counts: Every client's number of samples, or None if they were not given.
+        on_failure: "raise" or "continue", when a neighbour fails.
+        lost: The neighbours that were dropped under `on_failure="continue"`.
+        lost_edges: Every dropped edge that this client has heard of.
+        user: Identifies the optimizer that this peer serves, which is the last one built on it.
+    """
+
+    def __init__(self, graph: Graph, rank: int, counts: Counts, on_failure: OnFailure) -> None:
         self.graph = graph
         self.rank = rank
         self.sample_counts = counts
-        """Every client's number of samples, if they were given."""
         self.on_failure = on_failure
         self.lost: set[int] = set()
-        """Neighbours that were dropped under on_failure="continue"."""
         self.lost_edges: set[tuple[int, int]] = set()
-        """Every dropped edge that this client has heard of."""
         self.user: object = None
-        """Identifies the optimizer that this peer serves: the last one built on it."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(client {self.rank} of {self.graph})"
@@ -77,9 +63,27 @@ class Peer(ABC):
         )
 
     def batches(self, loader: Iterable[Batch], steps: int | None = None) -> Iterator[Batch]:
-        """Exactly `steps` batches: a short loader starts over, and a long one is cut.
+        """Gives every client the same number of batches, so that all take the same steps.
 
-        By default `steps` is the mean length of all clients' loaders, rounded up.
+        A short loader starts over, and a long one is cut. Every client must call this.
+
+        Args:
+            loader: This client's batches.
+            steps: How many to give. The default is the mean length of all clients' loaders,
+                rounded up.
+
+        Returns:
+            An iterator over exactly `steps` batches.
+
+        Raises:
+            TypeError: `steps` is not given, and the loader has no length.
+            ValueError: While iterating, if the loader is empty or can be read only once.
+
+        Examples:
+            >>> short, long = fastkl.simulate(fastkl.topology.ring(2))
+            >>> streams = short.batches(range(2)), long.batches(range(6))
+            >>> [list(stream) for stream in streams]
+            [[0, 1, 0, 1], [0, 1, 2, 3]]
         """
         if steps is not None:
             steps = checks.integer("steps", steps, 0)
@@ -92,33 +96,44 @@ class Peer(ABC):
     def receive(
         self, exchange: Exchange, own: Envelope
     ) -> tuple[dict[int, Envelope], PeerError | None]:
-        """The usable letters of an exchange by sender, and the error to raise, if any."""
+        """Waits for the neighbours' envelopes of an exchange.
+
+        A failure is returned rather than raised, so that the optimizer can finish its step first.
+
+        Args:
+            exchange: An exchange for which `send` has been called.
+            own: The envelope that this client sent in it.
+
+        Returns:
+            The usable envelopes by sender, and the error to raise, if there is one. Their vectors
+                stay valid until this peer next communicates.
+        """
         senders = [j for j in self.graph.sources(self.rank, exchange.round) if j not in self.lost]
-        letters, failures = self._receive(exchange, senders)
-        for sender in [j for j, letter in letters.items() if not letter.finite()]:
-            del letters[sender]
+        envelopes, failures = self._receive(exchange, senders)
+        for sender in [j for j, envelope in envelopes.items() if not envelope.finite()]:
+            del envelopes[sender]
             reason = f"client {sender} sent a message that is not finite in round {exchange.round}"
             failures[sender] = DivergenceError(reason, sender)
         if not own.finite():
             reason = f"client {self.rank} has weights that are not finite in round {exchange.round}"
-            error = DivergenceError(reason, self.rank)
+            error: PeerError = DivergenceError(reason, self.rank)
             if self.on_failure == "raise":
-                return letters, error
+                return envelopes, error
             failures = {j: error for j in self.graph.neighbours(self.rank) if j not in self.lost}
-            letters = {}
+            envelopes = {}
         for neighbour, error in failures.items():
             if self.on_failure == "raise":
-                return letters, error
+                return envelopes, error
             self._drop(neighbour, error)
-        return letters, None
+        return envelopes, None
 
     def _drop(self, neighbour: int, reason: PeerError) -> None:
         self.lost.add(neighbour)
         warnings.warn(f"client {self.rank} goes on without {neighbour}: {reason}", stacklevel=2)
         self._disconnect(neighbour)
-        self._learn_of_loss((min(self.rank, neighbour), max(self.rank, neighbour)))
+        self._record_lost_edge((min(self.rank, neighbour), max(self.rank, neighbour)))
 
-    def _learn_of_loss(self, edge: tuple[int, int]) -> None:
+    def _record_lost_edge(self, edge: tuple[int, int]) -> None:
         """Warns when more than one part of the graph may still be training."""
         self.lost_edges.add(edge)
         parts = self.graph.parts(without=self.lost_edges)
@@ -131,56 +146,124 @@ class Peer(ABC):
 
     @abstractmethod
     def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
-        """Called as an optimizer is built. It may overwrite the initial weights."""
+        """Copies client 0's weights, if `connect` was asked to. A new optimizer calls it.
+
+        Args:
+            params: The optimizer's parameters, which may be overwritten.
+        """
 
     @abstractmethod
     def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
-        """Every client's checkpoints, given a way to list those of a client in this process."""
+        """Finds out which checkpoints every client has. Every client must call it.
+
+        Args:
+            held_by: Lists the saved steps of a client that is in this process.
+
+        Returns:
+            Each client's saved steps, by rank.
+        """
 
     @abstractmethod
     def restart(self) -> None:
-        """Forgets what this client has posted: it has a new optimizer or a checkpoint."""
+        """Forgets what this client has sent, because it has a new optimizer or a checkpoint."""
 
     @abstractmethod
-    def check_consistent(self, step: int, terms: RunConfig, device: torch.device) -> None:
-        """Raises unless every client is at this step, on these terms."""
+    def check_consistent(self, step: int, run_config: RunConfig, device: torch.device) -> None:
+        """Checks that all clients train the same thing. Every client must call it.
+
+        Args:
+            step: The number of steps that this client has taken.
+            run_config: The settings that all must share, as JSON values.
+            device: Where this client's messages are.
+
+        Raises:
+            ValueError: Another client has other settings, or is at another step.
+        """
 
     @abstractmethod
     def ask_neighbours(self, read: Callable[[Any], Any]) -> dict[int, Any]:
-        """`read(user)` at each neighbour, by rank. The values must be JSON.
+        """Reads a value at each neighbour. Every client calls it right after `check_consistent`.
 
-        Every client calls it right after `check_consistent`. A neighbour that is lost, or in a
-        simulation has no optimizer yet, is left out.
+        Args:
+            read: Takes a peer's `user`, and returns a JSON value.
+
+        Returns:
+            Each neighbour's value, by rank. A neighbour that is lost, or in a simulation has no
+                optimizer yet, is left out.
         """
 
     @abstractmethod
     def require_ready(self) -> None:
-        """Raises if this client may not take a step now."""
+        """Checks that this client may take a step now.
+
+        Raises:
+            PeerError: The network has failed, or a simulated client is ahead of the others.
+            RuntimeError: The peer is closed.
+        """
 
     @abstractmethod
-    def send(self, exchange: Exchange, letter: Envelope) -> None:
-        """Starts sending. The buffers stay untouched until the next exchange is collected."""
+    def send(self, exchange: Exchange, envelope: Envelope) -> None:
+        """Starts sending an envelope to this round's neighbours.
+
+        Args:
+            exchange: The exchange that it belongs to.
+            envelope: Its vectors must stay untouched until the next exchange has been received.
+        """
 
     @abstractmethod
     def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
-        """Calls `proceed` once it can collect an exchange, which may be in another's step."""
+        """Runs the rest of a step once an exchange can be received.
+
+        In a simulation that is when all clients have sent, which may be in another client's step.
+
+        Args:
+            exchange: An exchange for which `send` has been called.
+            proceed: The rest of the step.
+        """
 
     @abstractmethod
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]
     ) -> tuple[dict[int, Envelope], dict[int, PeerError]]:
-        """The letters that came, and why the others did not."""
+        """The envelopes that came, and why the others did not."""
 
     @abstractmethod
     def average(self, model: Model) -> Model:
-        """A new model with the mean of all clients' parameters and buffers."""
+        """Averages all clients' models without disturbing training. Every client must call it.
+
+        If clients have been lost, the mean is over those that are still connected to this one.
+
+        Args:
+            model: This client's model.
+
+        Returns:
+            A new model with the mean of the parameters and the floating-point buffers.
+
+        Raises:
+            PeerError: A client failed.
+            ValueError: The clients' models differ in shape.
+            TypeError: This is a simulation, where `fastkl.average` does the job.
+        """
 
     @abstractmethod
     def average_buffers(self, model: nn.Module) -> None:
-        """Sets the model's floating-point buffers, such as BatchNorm's statistics, to the mean."""
+        """Averages buffers, such as BatchNorm's statistics, in place. Every client must call it.
+
+        Args:
+            model: This client's model. Only its floating-point buffers change.
+
+        Raises:
+            PeerError: A client failed.
+            ValueError: The clients' buffers differ in shape.
+            TypeError: This is a simulation, where `fastkl.average_buffers` does the job.
+        """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Delivers what is left to send, and disconnects. Leaving the process does the same.
+
+        If a channel has failed and no call has raised its error yet, this warns of it.
+        """
 
     @abstractmethod
     def _disconnect(self, neighbour: int) -> None: ...
@@ -190,11 +273,11 @@ class Peer(ABC):
 
 
 def require_same_config(
-    rank: int | str, terms: RunConfig, other_rank: int | str, other: RunConfig
+    rank: int | str, run_config: RunConfig, other_rank: int | str, other: RunConfig
 ) -> None:
-    """Each party is a client's rank, or a description."""
-    for name in (*terms, *other):
-        mine, theirs = terms.get(name), other.get(name)
+    """Raises ValueError on the first setting that differs. A party is a rank or a description."""
+    for name in (*run_config, *other):
+        mine, theirs = run_config.get(name), other.get(name)
         if mine == theirs:
             continue
         pair = f"{'clients ' * isinstance(rank, int)}{rank} and {other_rank}"

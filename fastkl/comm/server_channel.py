@@ -1,6 +1,9 @@
-"""A server's questions to its clients, whether they are in its process or in their own."""
+"""A server's requests to its clients, whether they are in its process or in their own."""
 
 import atexit
+import contextlib
+import logging
+import math
 import os
 import time
 import warnings
@@ -12,73 +15,125 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastkl.checks import abridged
-from fastkl.comm.link import Kind, Link, decode, encode
-from fastkl.comm.peer import PeerError
-from fastkl.comm.rendezvous import Rendezvous
-from fastkl.comm.wire import Wire
+from fastkl.comm.collectives import Collectives
+from fastkl.comm.errors import PeerError, restated
+from fastkl.comm.transport.channel import Transport, checked_transport
+from fastkl.comm.transport.frames import Kind, decode, encode
+from fastkl.comm.transport.gloo import GlooTransport
+from fastkl.comm.transport.link_set import LinkSet
+
+logger = logging.getLogger(__name__)
 
 Answer = Callable[[int, str, dict[str, Any]], Any]
-"""Takes a client, a question and its arguments. All are made of JSON values and tensors."""
+"""Takes a client, a request and its arguments. All are made of JSON values and tensors."""
 
+_SERVER = -1
+"""The server's number among a client's links."""
 _SERVER_TIMEOUTS = 3
-"""The server may train a client of its own, and then wait out a stalled one."""
+"""The server may train a client of its own, and aggregate, between two messages."""
 
 
 def launched_with_peers() -> bool:
-    return dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    """Says whether this process is one rank of a torch.distributed job.
+
+    Returns:
+        True if a process group exists, or if torchrun has started more than one process.
+    """
+    in_group = dist.is_available() and dist.is_initialized()
+    return in_group or int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 class ServerChannel:
-    """Rank 0 is the server. With as many ranks as clients it is client 0 too."""
+    """Carries a server's requests to its clients, and their replies back.
 
-    def __init__(self, clients: int, distributed: bool, timeout: float) -> None:
+    Across processes, rank 0 is the server. With as many ranks as clients it is client 0 too.
+
+    Args:
+        clients: The number of clients.
+        distributed: Whether the clients are the ranks of a torch.distributed job. If not, and
+            there is no `transport`, they are all in this process.
+        timeout: The seconds that a client has for its reply.
+        transport: Your own way of reaching the other processes, in place of torch.distributed.
+
+    Attributes:
+        is_server: Whether this process is the server.
+        local_clients: The clients in this process.
+        lost: The clients that have dropped out, as far as the server knows.
+
+    Raises:
+        ValueError: The number of processes does not suit the number of clients.
+        PeerError: Another process did not connect within `timeout`, or a channel failed.
+    """
+
+    def __init__(
+        self, clients: int, distributed: bool, timeout: float, transport: Transport | None = None
+    ) -> None:
         self.is_server, self.local_clients = True, list(range(clients))
         self.lost: set[int] = set()
-        self._timeout, self._started_group = timeout, False
-        self._links: dict[int, Link] = {}
-        if distributed:
-            self._connect(clients, Rendezvous(timeout))
+        self._links = LinkSet(timeout, most_timeouts=1)
+        if transport is not None:
+            checked_transport(transport)
+        elif distributed:
+            transport = GlooTransport(timeout)
+        self._transport = transport
+        if transport is not None:
             atexit.register(self.close)
+            try:
+                self._connect(clients, transport)
+            except BaseException as error:
+                self.close(error)
+                raise
 
-    def _connect(self, clients: int, meeting: Rendezvous) -> None:
-        self._started_group, self._store = meeting.started_group, meeting.store
-        counts = meeting.gather(clients)
-        spare = meeting.size - clients
-        if len(set(counts)) > 1 or spare not in (0, 1):
+    def _connect(self, clients: int, transport: Transport) -> None:
+        rank, spare = transport.rank, transport.size - clients
+        self.is_server = rank == 0
+        self.local_clients = [rank - spare] if rank >= spare else []
+        if self.is_server:
+            for other in range(1, transport.size):
+                self._links.open(other - spare, transport, other)
+        else:
+            # A client that sits out many rounds waits for as long as the server is alive.
+            self._links = LinkSet(_SERVER_TIMEOUTS * self._links.timeout, math.inf)
+            self._links.open(_SERVER, transport, 0, "the server")
+        counts = set(Collectives(rank, self._links).gather("connecting", clients).values())
+        if len(counts) > 1 or spare not in (0, 1):
             raise ValueError(
-                f"{meeting.size} ranks are running, for {abridged(sorted(set(counts)))} clients: "
+                f"{transport.size} ranks are running, for {abridged(sorted(counts))} clients: "
                 "start one per client, and one more if the server is to have its own"
-            )
-        self.is_server = meeting.rank == 0
-        self.local_clients = [meeting.rank - spare] if meeting.rank >= spare else []
-        for rank in range(1, meeting.size) if self.is_server else [meeting.rank]:
-            store = dist.PrefixStore(f"star {rank}", meeting.store)
-            self._links[rank - spare] = Link(
-                rank - spare, Wire(store, self.is_server, self._timeout)
             )
 
     def call(
-        self, question: str, arguments: Mapping[int, dict[str, Any]], answer: Answer
+        self, request: str, arguments: Mapping[int, dict[str, Any]], answer: Answer
     ) -> Iterator[tuple[int, Any]]:
-        """Each client's reply, in the order of `arguments`. `answer` replies for local ones.
+        """In the server's process: sends a request to some clients, and collects their replies.
 
-        A client that is dead or late joins `lost`, and PeerError follows the last reply.
+        Args:
+            request: The name of what the clients are to do.
+            arguments: For each client that is called, its arguments: JSON values and tensors.
+            answer: Replies for the clients that are in this process.
+
+        Yields:
+            Each client with its reply, in the order of `arguments`.
+
+        Raises:
+            PeerError: After the last reply, if a client was dead or late. It has joined `lost`.
         """
+        logger.debug("the server sends %r to clients %s", request, list(arguments))
         for client, link in self._links.items():
             if client in arguments:
-                _send(link, [question, arguments[client]])
+                self._send(client, [request, arguments[client]])
             else:
-                link.send(Kind.WAITING)
-        failure, deadline = None, None
+                link.send(Kind.HEARTBEAT)
+        failure, start = None, None
         for client in arguments:
             try:
                 if client in self._links:
-                    deadline = deadline or time.monotonic() + self._timeout
-                    reply = _receive(self._links[client], lambda at=deadline: at)  # type: ignore[misc]
+                    start = start or time.monotonic()
+                    reply = self._receive(client, "reply", start)
                 else:
-                    reply = answer(client, question, arguments[client])
+                    reply = answer(client, request, arguments[client])
             except PeerError as error:
-                failure = PeerError(f"client {client} has dropped out: {error}", client)
+                failure = restated(error, f"client {client} has dropped out: {error}", client)
                 self._drop(client, failure)
             else:
                 yield client, reply
@@ -88,65 +143,66 @@ class ServerChannel:
     def _drop(self, client: int, reason: PeerError) -> None:
         self.lost.add(client)
         # Closed for good: a late upload, beside the repeated round's sum, would give it away.
-        if link := self._links.pop(client, None):
-            link.close(0)
+        if client in self._links:
+            self._links.drop(client)
         warnings.warn(str(reason), stacklevel=2)
 
     def serve(self, answer: Answer) -> tuple[str, Any]:
-        """In a client's process: answers the server's next question, and returns both."""
-        ((client, link),) = self._links.items()
-        start, patience = time.monotonic(), _SERVER_TIMEOUTS * self._timeout
+        """In a client's process: waits for the server's next request, and replies to it.
+
+        Args:
+            answer: Computes the reply.
+
+        Returns:
+            The request's name, and the reply that was sent.
+
+        Raises:
+            PeerError: The server has stopped or stalled, or has dropped this client.
+        """
+        (client,) = self.local_clients
         try:
-            question, arguments = _receive(link, lambda: max(start, link.last_heard) + patience)
+            request, arguments = self._receive(_SERVER, "request", time.monotonic())
         except PeerError as error:
-            cause = f": {error}" if error.rank is None else ", or has dropped this client"
-            raise PeerError(f"the server has stopped{cause}") from None
-        reply = answer(client, question, arguments)
-        _send(link, reply)
-        return question, reply
+            doubt = "" if error.rank is None else ", or has dropped this client"
+            raise restated(error, f"the server has stopped{doubt}: {error}", None) from error
+        logger.debug("client %d serves %r", client, request)
+        reply = answer(client, request, arguments)
+        self._send(_SERVER, reply)
+        return request, reply
 
     def close(self, error: BaseException | None = None) -> None:
-        """Tells the others of an error. A client tells only its type: the text may quote data."""
+        """Delivers what is left to send, and disconnects. Leaving the process does the same.
+
+        Args:
+            error: What ended the run, for the other processes to hear. A client sends only its
+                type, because the text may quote data.
+        """
         atexit.unregister(self.close)
-        told = None
-        if error is not None:
-            told = PeerError(repr(error) if self.is_server else f"it raised {type(error).__name__}")
-        for link in self._links.values():
-            link.say_goodbye(told)
-        deadline = time.monotonic() + self._timeout
-        while self._links:
-            self._links.popitem()[1].close(deadline)
-        if self._started_group and dist.is_initialized():
-            self._started_group = False
-            dist.destroy_process_group()
+        transport, self._transport = self._transport, None
+        if transport is None:
+            return
+        with contextlib.closing(transport), contextlib.closing(self._links):
+            if error is not None:
+                text = repr(error) if self.is_server else f"it raised {type(error).__name__}"
+                self._links.say_goodbye(restated(error, text, None))
 
+    def _send(self, member: int, value: Any) -> None:
+        """JSON, with each tensor in a control message of its own after it."""
+        tensors: list[Tensor] = []
 
-def _send(link: Link, value: Any) -> None:
-    """JSON, with each tensor in a parcel of its own after it."""
-    tensors: list[Tensor] = []
+        def set_aside(tensor: Tensor) -> dict[str, Any]:
+            flat = tensor.detach().to("cpu", copy=True).reshape(-1)
+            tensors.append(flat.view(torch.uint8))
+            return {"tensor of": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
 
-    def set_aside(tensor: Tensor) -> dict[str, Any]:
-        tensors.append(tensor.detach().to("cpu", copy=True).reshape(-1).view(torch.uint8))
-        return {"tensor of": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
+        for payload in (encode(value, set_aside), *tensors):
+            self._links[member].send(Kind.CONTROL, payload)
 
-    for parcel in (encode(value, set_aside), *tensors):
-        link.send(Kind.PARCEL, parcel)
+    def _receive(self, member: int, what: str, start: float) -> Any:
+        def restored(entry: dict[str, Any]) -> Any:
+            if "tensor of" not in entry:
+                return entry
+            payload = self._links.receive(member, what, start)
+            return payload.view(getattr(torch, entry["tensor of"])).view(entry["shape"])
 
-
-def _receive(link: Link, deadline: Callable[[], float]) -> Any:
-    def parcel() -> Tensor:
-        with link.changed:
-            while not link.parcels:
-                if link.ended is not None:
-                    raise PeerError("it has left", link.rank) if link.said_goodbye else link.ended
-                if (seconds := deadline() - time.monotonic()) <= 0:
-                    raise PeerError("it is stalled, or timeout is short")
-                link.changed.wait(seconds)
-            return link.parcels.popleft()
-
-    def restored(entry: dict[str, Any]) -> Any:
-        if "tensor of" not in entry:
-            return entry
-        return parcel().view(getattr(torch, entry["tensor of"])).view(entry["shape"])
-
-    return decode(parcel(), restored)
+        return decode(self._links.receive(member, what, start), restored)

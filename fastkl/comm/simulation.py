@@ -1,23 +1,16 @@
-"""A whole network in one process. Letters are handed over, never copied."""
+"""A whole network in one process. Envelopes are handed over, never copied."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from fastkl import checks
-from fastkl.comm.peer import (
-    Counts,
-    Envelope,
-    Exchange,
-    Peer,
-    PeerError,
-    RunConfig,
-    checked_graph,
-    require_same_config,
-)
+from fastkl.comm.envelope import Envelope, Exchange
+from fastkl.comm.errors import PeerError
+from fastkl.comm.peer import Counts, OnFailure, Peer, RunConfig, checked_graph, require_same_config
 from fastkl.consensus import Model
 from fastkl.graph import Graph
 
@@ -28,14 +21,38 @@ _LOCKSTEP = (
 
 
 def simulate(
-    graph: Graph, samples: Iterable[int] | None = None, *, on_failure: str = "raise"
+    graph: Graph,
+    samples: Iterable[int] | None = None,
+    *,
+    on_failure: Literal["raise", "continue"] = "raise",
 ) -> list["SimulatedPeer"]:
-    """One peer per client of `graph`.
+    """Makes a whole network in this process.
+
+    Give each peer to an optimizer, and step all the optimizers once per round, in any order.
 
     Args:
-        samples: each client's number of training samples. Without them the clients count
+        graph: Who talks to whom, from `fastkl.topology`.
+        samples: Each client's number of training samples. Without them the clients count
             equally, and KLAdam, whose precision grows with the samples, is refused.
-        on_failure: "raise" or "continue", when a link is cut, or a client dead or not finite.
+        on_failure: What to do when a link is cut, or a client is dead or not finite. "raise"
+            raises a `PeerError`. "continue" warns, and goes on without that neighbour.
+
+    Returns:
+        One peer for each client of the graph, in order of rank.
+
+    Raises:
+        TypeError: `graph` is not a graph, or `samples` is not a list of integers.
+        ValueError: `samples` does not suit the graph, or `on_failure` is unknown.
+
+    Examples:
+        >>> peers = fastkl.simulate(fastkl.topology.ring(3), samples=[10, 20, 30])
+        >>> weights = [torch.zeros(2, requires_grad=True) for _ in peers]
+        >>> optimizers = [fastkl.KLAdam([w], peer=peer) for w, peer in zip(weights, peers)]
+        >>> for w, optimizer in zip(weights, optimizers):
+        ...     (w - 1).square().sum().backward()
+        ...     optimizer.step()
+        >>> [optimizer.steps for optimizer in optimizers]
+        [1, 1, 1]
     """
     size = checked_graph(graph).size
     checks.choice("on_failure", on_failure, ("raise", "continue"))
@@ -45,10 +62,13 @@ def simulate(
 
 
 class _Network:
+    """What the simulated peers share."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self.letters: list[dict[Exchange, Envelope]] = [{} for _ in range(size)]
-        self.terms: dict[int, dict[int, RunConfig]] = defaultdict(dict)
+        self.envelopes: list[dict[Exchange, Envelope]] = [{} for _ in range(size)]
+        self.letters = self.envelopes  # The name that benchmarks/one_client.py reads.
+        self.run_configs: dict[int, dict[int, RunConfig]] = defaultdict(dict)
         self.waiting: dict[Exchange, dict[int, Callable[[], None]]] = defaultdict(dict)
         self.lengths: dict[int, int] = {}
         self.peers: dict[int, Peer] = {}
@@ -56,10 +76,10 @@ class _Network:
         self.cut: set[tuple[int, int]] = set()
         self.dropped: set[tuple[int, int]] = set()
         self.complete: Exchange | None = None
-        """The last exchange that every client was seen to have posted."""
+        """The last exchange that every client was seen to have sent."""
 
     def release(self, exchange: Exchange) -> None:
-        """Lets every client proceed once all have posted. One's error does not stop the rest."""
+        """Lets every client proceed once all have sent. One's error does not stop the rest."""
         if len(self.waiting[exchange]) < self.size - len(self.dead):
             return
         errors = []
@@ -73,8 +93,18 @@ class _Network:
 
 
 class SimulatedPeer(Peer):
+    """A peer that `fastkl.simulate` returns. It can also inject faults.
+
+    Args:
+        graph: The network.
+        rank: This client's number in it.
+        counts: Every client's number of samples, if they were given.
+        on_failure: "raise" or "continue", when a neighbour fails.
+        network: What all the peers of one simulation share.
+    """
+
     def __init__(
-        self, graph: Graph, rank: int, counts: Counts, on_failure: str, network: _Network
+        self, graph: Graph, rank: int, counts: Counts, on_failure: OnFailure, network: _Network
     ) -> None:
         super().__init__(graph, rank, counts, on_failure)
         self._network = network
@@ -82,7 +112,14 @@ class SimulatedPeer(Peer):
         self.lost_edges = network.dropped
 
     def cut(self, neighbour: int) -> None:
-        """Injects a fault: the link to `neighbour` carries nothing more, either way."""
+        """Injects a fault: the link to a neighbour carries nothing more, either way.
+
+        Args:
+            neighbour: The client at the other end.
+
+        Raises:
+            ValueError: That client is not a neighbour.
+        """
         if neighbour not in self.graph.neighbours(self.rank):
             raise ValueError(f"client {neighbour} is not a neighbour of client {self.rank}")
         self._network.cut |= {(self.rank, neighbour), (neighbour, self.rank)}
@@ -96,10 +133,10 @@ class SimulatedPeer(Peer):
 
     def restart(self) -> None:
         network = self._network
-        network.letters[self.rank].clear()
+        network.envelopes[self.rank].clear()
         network.complete = None
-        for agreed in network.terms.values():
-            agreed.pop(self.rank, None)
+        for checked in network.run_configs.values():
+            checked.pop(self.rank, None)
         for waiting in network.waiting.values():
             waiting.pop(self.rank, None)
 
@@ -110,20 +147,20 @@ class SimulatedPeer(Peer):
         raise TypeError("in a simulation, use fastkl.average_buffers(models)")
 
     def close(self) -> None:
-        """A simulation holds nothing open."""
+        pass
 
     def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
-        """A simulation checks the initial weights, and leaves copying them to the caller."""
+        pass  # A simulation checks the initial weights, and leaves copying them to the caller.
 
     def steps_held(self, held_by: Callable[[int], Iterable[int]]) -> Mapping[int, Iterable[int]]:
         return {rank: held_by(rank) for rank in range(self.graph.size)}
 
-    def check_consistent(self, step: int, terms: RunConfig, device: torch.device) -> None:
-        agreed = self._network.terms[step]
-        other = next((rank for rank in agreed if rank != self.rank), None)
+    def check_consistent(self, step: int, run_config: RunConfig, device: torch.device) -> None:
+        checked = self._network.run_configs[step]
+        other = next((rank for rank in checked if rank != self.rank), None)
         if other is not None:
-            require_same_config(self.rank, terms, other, agreed[other])
-        agreed[self.rank] = terms if other is None else agreed[other]
+            require_same_config(self.rank, run_config, other, checked[other])
+        checked[self.rank] = run_config if other is None else checked[other]
 
     def ask_neighbours(self, read: Callable[[Any], Any]) -> dict[int, Any]:
         peers = (self._network.peers.get(j) for j in self.graph.neighbours(self.rank))
@@ -137,11 +174,11 @@ class SimulatedPeer(Peer):
                 clients = set(range(self.graph.size)) - self._network.dead
                 raise self._out_of_step(min(clients - set(waiting)), exchange)
 
-    def send(self, exchange: Exchange, letter: Envelope) -> None:
-        letters = self._network.letters[self.rank]
-        letters[exchange] = letter
-        if len(letters) > 2:
-            del letters[min(letters)]
+    def send(self, exchange: Exchange, envelope: Envelope) -> None:
+        envelopes = self._network.envelopes[self.rank]
+        envelopes[exchange] = envelope
+        if len(envelopes) > 2:
+            del envelopes[min(envelopes)]
 
     def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         self._network.waiting[exchange][self.rank] = proceed
@@ -152,8 +189,8 @@ class SimulatedPeer(Peer):
     ) -> tuple[dict[int, Envelope], dict[int, PeerError]]:
         network = self._network
         if exchange != network.complete:
-            for client, letters in enumerate(network.letters):
-                if exchange not in letters and client not in network.dead:
+            for client, envelopes in enumerate(network.envelopes):
+                if exchange not in envelopes and client not in network.dead:
                     raise self._out_of_step(client, exchange)
             network.complete = exchange
         failures = {}
@@ -162,7 +199,8 @@ class SimulatedPeer(Peer):
                 failures[sender] = PeerError(f"client {sender} is dead", sender)
             elif (self.rank, sender) in network.cut:
                 failures[sender] = PeerError(f"the link to client {sender} is cut", sender)
-        return {j: network.letters[j][exchange] for j in senders if j not in failures}, failures
+        sent = network.envelopes
+        return {j: sent[j][exchange] for j in senders if j not in failures}, failures
 
     def _out_of_step(self, client: int, exchange: Exchange) -> PeerError:
         return PeerError(
@@ -172,7 +210,7 @@ class SimulatedPeer(Peer):
         )
 
     def _disconnect(self, neighbour: int) -> None:
-        """A lost neighbour's letters are simply not read."""
+        """A lost neighbour's envelopes are simply not read."""
 
     def _mean_length(self, length: int) -> Callable[[], float]:
         network = self._network

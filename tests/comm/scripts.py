@@ -83,7 +83,7 @@ def fault(rank, connect, name, graph, kind, victim, on_failure):
     model, optimizer = client(name, peer)
     advance(model, optimizer, 3)
     # Short only from here, since starting up may be slow on a busy machine.
-    peer._around.timeout = 4 if kind == "stop" else 60
+    peer._links.timeout = 4 if kind == "stop" else 60
     peer.batches([0])  # A barrier, so that all have this timeout before the fault.
     if rank == victim and kind == "nan":
         model[0].weight.data[0, 0] = torch.nan

@@ -94,7 +94,8 @@ FAULTS = {"kill": "is dead", "stop": "has been silent for 4 s", "nan": "not fini
 def test_every_rank_raises_and_names_the_one_that_failed(name, kind, tmp_path):
     arguments = name, topology.ring(5), kind, 2, "raise"
     for outcome in run_ranks(scripts.fault, 5, tmp_path, *arguments, absent=[2]).values():
-        assert re.match(f"PeerError: client 2 .*{FAULTS[kind]}", outcome["error"])
+        raised = "DivergenceError" if kind == "nan" else "PeerError"
+        assert re.match(f"{raised}: client 2 .*{FAULTS[kind]}", outcome["error"])
         assert outcome["blamed"] == 2
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fastkl.checks import abridged
-from fastkl.comm.peer import PeerError
+from fastkl.comm.errors import PeerError
 
 _POLL_SECONDS = 0.01
 
@@ -63,21 +63,21 @@ class Rendezvous:
 
     def _fresh_prefix(self) -> str:
         """A name that rank 0 makes up. torchrun keeps its store over restarts, stale keys and all,
-        so each rank asks for it under a random name of its own."""
+        so each rank requests it under a random name of its own."""
         store, name = self.store, secrets.token_hex(8)
         deadline = time.monotonic() + self._timeout
         if self.rank:
-            store.set(f"asks/{self.rank}", name)
-            while not store.check([f"answer/{name}"]):
+            store.set(f"request/{self.rank}", name)
+            while not store.check([f"reply/{name}"]):
                 self._pause(deadline, [0])
-            prefix = store.get(f"answer/{name}").decode()
+            prefix = store.get(f"reply/{name}").decode()
             store.set(f"{prefix}/here/{self.rank}", "")
             return prefix
         absent: Sequence[int] = range(1, self.size)
         while absent := [rank for rank in absent if not store.check([f"{name}/here/{rank}"])]:
             for rank in absent:
-                if store.check([f"asks/{rank}"]):
-                    store.set(f"answer/{store.get(f'asks/{rank}').decode()}", name)
+                if store.check([f"request/{rank}"]):
+                    store.set(f"reply/{store.get(f'request/{rank}').decode()}", name)
             self._pause(deadline, absent)
         return name
 

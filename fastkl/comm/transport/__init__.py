@@ -1,0 +1,1 @@
+"""Moves bytes between processes: channels, the links over them, and the waiting for those."""
