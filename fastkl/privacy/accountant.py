@@ -31,23 +31,66 @@ Counts = Iterable[tuple[Release, int]]
 def epsilon(
     noise_multiplier: float, rounds: int, delta: float, *, sampling_rate: float = 1.0
 ) -> float:
-    """An upper bound on ε after `rounds` releases. Without sampling it is exact.
+    """Computes the ε that a series of Gaussian releases spends, for adding or removing one unit.
 
     Args:
-        noise_multiplier: the noise's standard deviation over the sensitivity.
-        sampling_rate: each unit's chance to be in a release, drawn independently and in secret.
+        noise_multiplier: The noise's standard deviation divided by the sensitivity, which is the
+            most that one unit of data can move a release.
+        rounds: The number of releases.
+        delta: The δ at which ε is wanted.
+        sampling_rate: Each unit's chance to be in a release, drawn independently and in secret.
+
+    Returns:
+        An upper bound on ε. Without sampling it is exact.
+
+    Raises:
+        ValueError: If an argument is outside its range.
+
+    Examples:
+        >>> round(fastkl.privacy.epsilon(10, rounds=100, delta=1e-5), 2)
+        4.38
     """
     release = checked_release(noise_multiplier, sampling_rate)
     return total_epsilon([(release, checks.integer("rounds", rounds, 0))], delta)
 
 
 def calibrate(epsilon: float, rounds: int, delta: float, *, sampling_rate: float = 1.0) -> float:
-    """A noise multiplier with which `rounds` releases spend `epsilon`, or up to 1% less."""
+    """Finds the noise with which a series of releases spends a budget. It inverts `epsilon`.
+
+    Args:
+        epsilon: The budget.
+        rounds: The number of releases.
+        delta: The δ at which the budget holds.
+        sampling_rate: Each unit's chance to be in a release, drawn independently and in secret.
+
+    Returns:
+        A noise multiplier with which the releases spend `epsilon`, or up to 1% less.
+
+    Raises:
+        ValueError: If an argument is outside its range, or no noise spends that budget.
+
+    Examples:
+        >>> round(fastkl.privacy.calibrate(4.38, rounds=100, delta=1e-5), 1)
+        10.0
+    """
     return calibrate_rest(epsilon, rounds, delta, sampling_rate, ())
 
 
 def paper_noise_multiplier(epsilon: float, delta: float) -> float:
-    """σ/C of FedAlign's eq. 44, σ² = 8C²·ln(1.25/δ)/ε². Ask `epsilon` what it really gives."""
+    """Gives the noise of the FedAlign paper's eq. 44, σ² = 8C²·ln(1.25/δ)/ε².
+
+    The formula is for one release and a small ε. `epsilon` says what this noise really gives.
+
+    Args:
+        epsilon: The ε in the formula.
+        delta: The δ in the formula.
+
+    Returns:
+        σ/C, where C is the clipping bound.
+
+    Raises:
+        ValueError: If an argument is outside its range.
+    """
     logarithm = math.log(1.25 / checks.fraction("delta", delta))
     return math.sqrt(8 * logarithm) / checks.positive("epsilon", epsilon)
 
@@ -60,6 +103,7 @@ def checked_release(noise_multiplier: float, sampling_rate: float) -> Release:
 
 
 def total_epsilon(counts: Counts, delta: float) -> float:
+    """The ε of releases of several kinds, each given with its count."""
     made = tuple(sorted((release, count) for release, count in counts if count))
     return _total_epsilon(made, checks.fraction("delta", delta))
 

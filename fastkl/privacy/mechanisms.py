@@ -6,7 +6,7 @@ import secrets
 import struct
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from fastkl import checks, flat, ops
 from fastkl.checks import abridged
 
 Updates = Tensor | Iterable[Tensor]
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
 
 
 def noisy_aggregate(
@@ -26,22 +27,43 @@ def noisy_aggregate(
     seed: int | None = None,
     per_client: bool = False,
     hardened: bool = False,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     out: Tensor | None = None,
 ) -> Tensor:
-    """Σ wₖ·clip(uₖ) + N(0, noise_std²). Its sensitivity to one update is max(wₖ)·clip.
+    """Clips each update, and returns Σ wₖ·clip(uₖ) + N(0, noise_std²).
 
-    An update that is not finite counts as zero, with a warning.
+    Adding or removing one update moves the sum by at most max(wₖ)·clip, which is its sensitivity.
+    An update that is not finite counts as zero, with a warning. On a GPU, that check waits for the
+    device.
 
     Args:
-        updates: a [K, d] tensor, a list of vectors, or an iterator, of which one vector is held
-            at a time. The result is float32, or float64 if they are.
-        seed: makes the noise repeatable, and so not private.
-        per_client: gives Σ wₖ·(clip(uₖ) + N(0, noise_std²)) instead.
-        hardened: draws slower noise that resists attacks on floating point. float64 always does.
-        backend: "auto", "reference", "cpu" or "cuda".
-        out: takes the result, which saves a loop the cost of fresh memory. After an error it may
+        updates: A [K, d] tensor, a list of vectors, or an iterator of vectors, of which only one is
+            held at a time.
+        weights: A weight wₖ ≥ 0 for each update.
+        clip: The largest norm of an update. Longer ones are scaled down to it.
+        noise_std: The noise's standard deviation. For no noise, use `weighted_sum`.
+        seed: Makes the noise repeatable, and so not private.
+        per_client: Noises each update instead, which gives Σ wₖ·(clip(uₖ) + N(0, noise_std²)).
+        hardened: Draws slower noise, which makes known attacks on floating point harder. float64
+            updates always get it.
+        backend: Which code runs: plain torch ("reference"), C++ ("cpu"), CUDA ("cuda"), or the
+            fastest that is available for the updates' device ("auto").
+        out: Takes the result, which saves a loop the cost of fresh memory. After an error it may
             hold a part of the sum, without noise.
+
+    Returns:
+        A vector of float32, or of float64 if the updates are.
+
+    Raises:
+        ValueError: If the updates differ in length, dtype or device, the weights or `out` do not
+            fit them, or a number is outside its range.
+        TypeError: If an update is not a tensor.
+
+    Examples:
+        >>> updates = torch.tensor([[3.0, 4.0], [0.0, 0.5]])
+        >>> total = fastkl.privacy.noisy_aggregate(updates, [0.5, 0.5], clip=1, noise_std=1e-4)
+        >>> [round(value, 2) for value in total.tolist()]
+        [0.3, 0.65]
     """
     noise = _noise(checks.positive("noise_std", noise_std), seed, hardened)
     bound = checks.positive("clip", clip)
@@ -53,15 +75,42 @@ def weighted_sum(
     weights: Tensor | Iterable[float],
     *,
     clip: float | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
-    """`noisy_aggregate` without the noise, and without the clipping unless `clip` is given."""
+    """Returns Σ wₖ·uₖ, as `noisy_aggregate` does but without noise. It is not private.
+
+    Args:
+        updates: A [K, d] tensor, or a list or an iterator of vectors. One that is not finite counts
+            as zero, with a warning.
+        weights: A weight wₖ ≥ 0 for each update.
+        clip: If it is given, longer updates are first scaled down to this norm.
+        backend: Which code runs, as in `noisy_aggregate`.
+
+    Returns:
+        A vector of float32, or of float64 if the updates are.
+
+    Raises:
+        ValueError: If the updates differ in length, dtype or device, or the weights do not fit.
+        TypeError: If an update is not a tensor.
+    """
     bound = math.inf if clip is None else checks.positive("clip", clip)
     return _aggregate(updates, weights, bound, ops.Noise(), backend)
 
 
-def clip(update: Tensor, bound: float, *, backend: str = "auto") -> Tensor:
-    """A copy of the vector whose norm is at most `bound`."""
+def clip(update: Tensor, bound: float, *, backend: BackendName = "auto") -> Tensor:
+    """Scales a vector down to a norm, if it is longer.
+
+    Args:
+        update: The vector. If it is not finite it counts as zero, with a warning.
+        bound: The largest norm.
+        backend: Which code runs, as in `noisy_aggregate`.
+
+    Returns:
+        A copy whose norm is at most `bound`, in float32 or float64.
+
+    Raises:
+        ValueError: If `update` is not a floating-point vector, or `bound` is not positive.
+    """
     return weighted_sum([update], [1.0], clip=checks.positive("bound", bound), backend=backend)
 
 
@@ -71,9 +120,23 @@ def add_noise(
     *,
     seed: int | None = None,
     hardened: bool = False,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
-    """A copy of the vector, plus N(0, noise_std²)."""
+    """Adds Gaussian noise from a cryptographic generator to a vector.
+
+    Args:
+        vector: The vector. If it is not finite it counts as zero, with a warning.
+        noise_std: The noise's standard deviation.
+        seed: Makes the noise repeatable, and so not private.
+        hardened: Draws slower noise, as in `noisy_aggregate`.
+        backend: Which code runs, as in `noisy_aggregate`.
+
+    Returns:
+        A noised copy, in float32 or float64.
+
+    Raises:
+        ValueError: If `vector` is not a floating-point vector, or `noise_std` is not positive.
+    """
     noise = _noise(checks.positive("noise_std", noise_std), seed, hardened)
     return _aggregate([vector], [1.0], math.inf, noise, backend)
 
@@ -91,7 +154,7 @@ def _aggregate(
     weights: Any,
     bound: float,
     noise: ops.Noise,
-    backend: str,
+    backend: BackendName,
     per_client: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:

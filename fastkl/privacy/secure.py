@@ -13,7 +13,23 @@ SCALE = 2.0**32
 
 
 class Masker:
-    """One client's part in one sum. Its key is fresh, and masks a single vector."""
+    """One client's part in a secure sum, from which a server learns the total and no single vector.
+
+    Each client makes a Masker and publishes its key, and then masks its vector with all the keys.
+    The masks cancel in the sum. A Masker serves for one vector. The keys are not authenticated, so
+    a server that hands out false ones can unmask a client.
+
+    Attributes:
+        public_key: A fresh X25519 key, for the other clients.
+
+    Examples:
+        >>> maskers = [fastkl.privacy.Masker() for _ in range(2)]
+        >>> keys = [masker.public_key for masker in maskers]
+        >>> vectors = torch.tensor([[1.0, 2.0], [0.5, -1.0]])
+        >>> uploads = [masker.mask(vector, keys) for masker, vector in zip(maskers, vectors)]
+        >>> fastkl.privacy.unmask(uploads, clients=2).tolist()
+        [1.5, 1.0]
+    """
 
     def __init__(self) -> None:
         self._x25519 = extras.require("cryptography.hazmat.primitives.asymmetric.x25519")
@@ -21,10 +37,19 @@ class Masker:
         self.public_key: bytes = self._private_key.public_key().public_bytes_raw()
 
     def mask(self, vector: Tensor, public_keys: Iterable[bytes]) -> Tensor:
-        """The vector as int64 that looks uniform, until it is added to all the others'.
+        """Rounds a vector to multiples of 2⁻³², and hides it under a mask for each other client.
 
         Args:
-            public_keys: those of all the clients in this sum, this one's included.
+            vector: Finite values, of a size below 2³¹ divided by the number of clients.
+            public_keys: The keys of all the clients in this sum, this one's included.
+
+        Returns:
+            An int64 vector on the CPU, which looks random until it is added to all the others.
+
+        Raises:
+            ValueError: If a value is too large, there are fewer than two keys, a key is repeated,
+                or this client's is missing.
+            RuntimeError: If this Masker has already masked a vector.
         """
         keys = [bytes(key) for key in public_keys]
         if self._private_key is None:
@@ -53,7 +78,18 @@ class Masker:
 
 
 def unmask(uploads: Iterable[Tensor], clients: int) -> Tensor:
-    """The float64 sum of all `clients` masked vectors, of which one is held at a time."""
+    """Adds up the masked vectors of a secure sum, so that their masks cancel.
+
+    Args:
+        uploads: Each client's result of `Masker.mask`. Only one is held at a time.
+        clients: How many clients' keys were used for the masks.
+
+    Returns:
+        The sum of the vectors, in float64.
+
+    Raises:
+        ValueError: If an upload is missing, or is not a masked vector of the others' length.
+    """
     total, count = None, 0
     for upload in uploads:
         if upload.dtype != torch.int64 or (total is not None and upload.shape != total.shape):

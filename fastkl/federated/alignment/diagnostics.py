@@ -14,7 +14,16 @@ from fastkl.federated.trainer import fetch, flattened
 
 
 class Disparity(NamedTuple):
-    """The terms of FedAlign's eq. 42, with its four constants at 1."""
+    """How far the sites' moments are from their average: the terms of the FedAlign paper's eq. 42.
+
+    Each term is summed over channels and averaged over sites. The paper's four constants are 1.
+
+    Attributes:
+        mean: The squared difference in the means.
+        variance: The squared difference in the variances.
+        skewness: The absolute difference in skewness.
+        kurtosis: The absolute difference in kurtosis.
+    """
 
     mean: float
     variance: float
@@ -23,11 +32,28 @@ class Disparity(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The sum of the four terms."""
         return sum(self)
 
 
-def disparity(moments: Iterable[Moments], weights: Any = None) -> Disparity:
-    """The sites' mean distance from `Moments.average(moments, weights)`."""
+def disparity(moments: Iterable[Moments], weights: Iterable[float] | None = None) -> Disparity:
+    """Measures how far the sites' moments are from `Moments.average(moments, weights)`.
+
+    Args:
+        moments: Each site's moments.
+        weights: A weight for each site in that average. By default they are equal.
+
+    Returns:
+        The mean distance, with a term for each moment.
+
+    Raises:
+        ValueError: If there are no moments, their channels differ, or the weights do not fit.
+
+    Examples:
+        >>> from fastkl.federated import Moments, disparity
+        >>> disparity([Moments(0, 1, 0, 3), Moments(2, 1, 0, 3)])
+        Disparity(mean=1.0, variance=0.0, skewness=0.0, kurtosis=0.0)
+    """
     moments = list(moments)
     centre = Moments.average(moments, weights).stacked()
     gaps = torch.stack([each.stacked() - centre for each in moments])
@@ -36,18 +62,28 @@ def disparity(moments: Iterable[Moments], weights: Any = None) -> Disparity:
 
 
 class Decomposition(NamedTuple):
-    """Theorem 1: a site's expected squared distance from the noised global gradient, by term."""
+    """The expected squared distance between one site's gradient and the noised global gradient.
+
+    It is split into the terms of the FedAlign paper's Theorem 1. The global gradient is the mean of
+    the sites' minibatch gradients, weighted by their sizes.
+
+    Attributes:
+        drift: The squared distance between the two gradients' expected values.
+        local_variance: The variance of the site's minibatch gradient.
+        covariance: −2 times its covariance with the global gradient.
+        global_variance: The variance of the global gradient.
+        noise: The variance of the added noise, summed over the parameters.
+    """
 
     drift: float
-    """‖gₖ − g‖², between expected gradients."""
     local_variance: float
     covariance: float
-    """−2 Σⱼ wⱼ tr Cov(g̃ₖ, g̃ⱼ)."""
     global_variance: float
     noise: float
 
     @property
     def total(self) -> float:
+        """The sum of the five terms."""
         return sum(self)
 
 
@@ -61,10 +97,26 @@ def decompose(
     noise_std: float = 0.0,
     seed: int = 0,
 ) -> list[Decomposition]:
-    """Each site's terms, over `draws` random batches. It holds two gradients per site.
+    """Estimates how far each site's gradient is from the global one, and why.
+
+    It reads exact data, so its result is not private. It holds two gradients for each site.
 
     Args:
-        model: one for all, or one per site with the same parameters, such as behind an Alignment.
+        model: One model for all sites, or one for each with the same parameters, such as the
+            global model behind each site's `Alignment`.
+        loss: Takes the model's outputs and the targets, and returns the batch's mean loss.
+        datasets: For each site, a Dataset of (input, target) pairs.
+        batch_size: The size of a minibatch, which is drawn with replacement.
+        draws: How many minibatches each site draws.
+        noise_std: The standard deviation of the noise that the global gradient would get.
+        seed: Fixes the minibatches.
+
+    Returns:
+        The terms for each site.
+
+    Raises:
+        ValueError: If a data set is empty, the numbers of models and data sets differ, or a number
+            is outside its range.
     """
     models = [model] * len(datasets) if isinstance(model, nn.Module) else list(model)
     sizes = [len(dataset) for dataset in datasets]  # type: ignore[arg-type]

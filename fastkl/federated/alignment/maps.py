@@ -1,4 +1,4 @@
-"""FedAlign's Align: a frozen, monotone map that gives a site's inputs the target's moments."""
+"""A frozen, monotone map that gives a site's inputs the target's moments."""
 
 from collections.abc import Callable, Iterator
 from typing import Literal, Self, get_args
@@ -14,16 +14,37 @@ from fastkl.federated.alignment.spline import SEGMENTS, fit_slopes
 Order = Literal[1, "variance", 2, 3, 4]
 ORDERS = get_args(Order)
 _BINS = 1024
-_REACH = 4
+_BEND_RANGE = 4
 """The spline bends within this many standard deviations of the mean."""
 _NEARLY_CONSTANT = 1e-4
 """A channel whose deviation is under this share of the target's, or of its mean, only shifts."""
 
 
 class Alignment(nn.Module):
-    """A piecewise-linear map for each channel of [N, C, ...]. Apply it in training and at test.
+    """A fixed, increasing, piecewise-linear map for each channel of a site's inputs.
 
-    `Alignment(channels)` is the identity, ready for `load_state_dict`.
+    Make one with `fit`, and put it before the model in training and at test. It has no parameters,
+    and is saved in the model's `state_dict`. `Alignment(channels)` is the identity, ready for
+    `load_state_dict`.
+
+    Args:
+        channels: The size of the inputs' dimension 1.
+
+    Attributes:
+        start: For each channel, the input at which the first segment starts.
+        width: For each channel, the width of a segment.
+        knots: For each channel, the outputs at the ends of the segments.
+        target_moments: `target`, as a tensor of shape [4, channels].
+
+    Raises:
+        ValueError: If `channels` is less than 1.
+
+    Examples:
+        >>> from fastkl.federated import Alignment, Moments
+        >>> images = torch.rand(50, 3, 8, 8) ** 2
+        >>> alignment = Alignment.fit(images, Moments(0.5, 0.04, 0, 2))
+        >>> round(alignment(images).mean().item(), 3), round(alignment(images).var().item(), 3)
+        (0.5, 0.04)
     """
 
     start: Tensor
@@ -41,10 +62,21 @@ class Alignment(nn.Module):
 
     @property
     def target(self) -> Moments:
-        """What it was fitted to, and so what a new site should fit its own to."""
+        """The moments that it was fitted to, and so those that a new site should fit its own to."""
         return Moments(*self.target_moments)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Maps each value. The first and last segments extend without end.
+
+        Args:
+            images: A tensor of shape [N, channels, ...].
+
+        Returns:
+            A tensor of the same shape, and of the same dtype if that is floating-point.
+
+        Raises:
+            ValueError: If the number of channels is wrong.
+        """
         channels = len(self.start)
         if images.dim() < 2 or images.shape[1] != channels:
             raise ValueError(f"expected the shape [N, {channels}, ...], not {list(images.shape)}")
@@ -58,11 +90,23 @@ class Alignment(nn.Module):
 
     @classmethod
     def fit(cls, images: inputs.Images, target: Moments, order: Order = 4) -> Self:
-        """Needs no labels. The map holds exact statistics of the images, and is not private.
+        """Fits a map that gives the images the target's moments. It needs no labels.
+
+        The map holds exact statistics of the images, so it is not private.
 
         Args:
-            order: 1 matches the mean, "variance" the variance, and 2 both. 3 and 4 also come as
-                near to the skewness, and to the kurtosis too, as a smooth monotone map can.
+            images: A tensor of shape [N, C, ...], a Dataset, or a loader. Labels are ignored.
+            target: The moments to reach. A target with one channel serves for all channels.
+            order: 1 matches the mean, "variance" the variance, and 2 both. 3 also comes as near to
+                the skewness as a smooth increasing map can, and 4 to the kurtosis too.
+
+        Returns:
+            The map, on the CPU.
+
+        Raises:
+            ValueError: If there are no images, a value is not finite, the channels differ from the
+                target's, or `order` is none of those above.
+            TypeError: If `images` can be read only once, or `target` is not a `Moments`.
         """
         checks.choice("order", order, ORDERS)
         own = Moments.of(images)
@@ -77,7 +121,21 @@ class Alignment(nn.Module):
     def fit_distribution(
         cls, points: Tensor, masses: Tensor, target: Moments, order: Order = 4
     ) -> Self:
-        """From a histogram, such as a noised one. Both are [channels, points]."""
+        """Fits a map as `fit` does, but to a histogram, such as one that has been noised.
+
+        Args:
+            points: The values, of shape [channels, points].
+            masses: Their probabilities, of the same shape. Each channel's add up to 1.
+            target: The moments to reach.
+            order: Which moments are matched, as in `fit`.
+
+        Returns:
+            The map, on the CPU.
+
+        Raises:
+            ValueError: If the channels differ from the target's, or `order` is unknown.
+            TypeError: If `target` is not a `Moments`.
+        """
         own = Moments.of_distribution(points, masses)
         if checks.choice("order", order, ORDERS) not in (3, 4):
             return cls._straight(own)._matched(own, own, target, order)
@@ -92,7 +150,7 @@ class Alignment(nn.Module):
         """The identity, with its knots across the data."""
         deviation = own.variance.sqrt().maximum(_NEARLY_CONSTANT * own.mean.abs())
         deviation = torch.where(deviation > 0, deviation, 1)
-        return cls._between(own.mean - _REACH * deviation, own.mean + _REACH * deviation)
+        return cls._between(own.mean - _BEND_RANGE * deviation, own.mean + _BEND_RANGE * deviation)
 
     @classmethod
     def _between(cls, low: Tensor, high: Tensor) -> Self:
@@ -113,7 +171,7 @@ class Alignment(nn.Module):
         measure: Callable[[nn.Module], Moments],
     ) -> Self:
         own = Moments.of_distribution(points, masses)
-        target, straight = _fitting(target, own), cls._straight(own)
+        target, straight = _per_channel(target, own), cls._straight(own)
         varies = _varies(own, target)
         low, high = straight.knots[:, 0].double(), straight.knots[:, -1].double()
         map = cls._between(
@@ -133,7 +191,7 @@ class Alignment(nn.Module):
 
     def _matched(self, own: Moments, mapped: Moments, target: Moments, order: Order) -> Self:
         """The affine step, which makes the mean and the variance exact."""
-        target = _fitting(target, own)
+        target = _per_channel(target, own)
         scales = _varies(own, target) & (order != 1)
         scale = torch.where(scales, (target.variance / mapped.variance).sqrt(), 1)
         mean = own.mean if order == "variance" else target.mean
@@ -143,6 +201,8 @@ class Alignment(nn.Module):
 
 
 class _Mapped:
+    """The images after a map, in a form that can be read more than once."""
+
     def __init__(self, map: nn.Module, images: inputs.Images) -> None:
         self._map, self._images = map, images
 
@@ -154,7 +214,7 @@ def _standard(channels: int) -> Tensor:
     return torch.tensor([[0.0], [1], [0], [3]]).expand(4, channels)
 
 
-def _fitting(target: Moments, own: Moments) -> Moments:
+def _per_channel(target: Moments, own: Moments) -> Moments:
     """A target with one channel serves for all."""
     if not isinstance(target, Moments):
         raise TypeError(f"target must be a Moments, not a {type(target).__name__}")

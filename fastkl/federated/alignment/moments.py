@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,13 +13,31 @@ from fastkl.federated.alignment import inputs
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Each is a float64 vector with a value per channel. Numbers and lists are converted."""
+    """The first four moments of each channel of a set of images.
+
+    Each is kept as a float64 vector with a value for each channel. Numbers and lists are converted,
+    and a single value is repeated for all channels.
+
+    Args:
+        mean: The mean.
+        variance: The variance, without Bessel's correction.
+        skewness: The third standardised moment, which is 0 for a Gaussian.
+        kurtosis: The fourth standardised moment, which is 3 for a Gaussian.
+
+    Raises:
+        ValueError: If a value is not finite, a variance is negative, or the lengths differ.
+
+    Examples:
+        >>> from fastkl.federated import Moments
+        >>> moments = Moments.of(torch.tensor([[1.0], [3.0]]))
+        >>> moments.mean.item(), moments.variance.item()
+        (2.0, 1.0)
+    """
 
     mean: Tensor
     variance: Tensor
     skewness: Tensor
     kurtosis: Tensor
-    """3 for a Gaussian. A constant channel is given a Gaussian's skewness and kurtosis."""
 
     def __post_init__(self) -> None:
         names = [field.name for field in fields(self)]
@@ -34,7 +52,18 @@ class Moments:
 
     @classmethod
     def of(cls, images: inputs.Images) -> Self:
-        """Over all the pixels of all the images. They are exact, and so not private."""
+        """Measures the moments over all pixels of all images. They are exact, and so not private.
+
+        Args:
+            images: A tensor of shape [N, C, ...], a Dataset, or a loader. Labels are ignored.
+
+        Returns:
+            The moments. A constant channel is given a Gaussian's skewness and kurtosis.
+
+        Raises:
+            ValueError: If there are no images, their channels differ, or a value is not finite.
+            TypeError: If the images are not tensors, or can be read only once.
+        """
         origin, sums, count = None, torch.zeros((), dtype=torch.float64), 0
         for values in inputs.values(images):
             mean = values.mean(1)
@@ -49,13 +78,34 @@ class Moments:
 
     @classmethod
     def of_distribution(cls, points: Tensor, masses: Tensor) -> Self:
-        """Both are [channels, points], and each channel's masses add up to 1."""
+        """Computes the moments of a histogram.
+
+        Args:
+            points: The values, of shape [channels, points].
+            masses: Their probabilities, of the same shape. Each channel's add up to 1.
+
+        Returns:
+            The moments.
+        """
         mean = (points * masses).sum(1)
         return cls._from_central(mean, (_powers(points - mean[:, None]) * masses).sum(2))
 
     @classmethod
-    def average(cls, moments: Iterable["Moments"], weights: Any = None) -> Self:
-        """FedAlign's target. Unlike pooled moments, it leaves out the spread between sites."""
+    def average(cls, moments: Iterable["Moments"], weights: Iterable[float] | None = None) -> Self:
+        """Averages each moment over the sites, which gives FedAlign's target.
+
+        Unlike the moments of the pooled images, this leaves out the spread between the sites.
+
+        Args:
+            moments: Each site's moments.
+            weights: A weight for each site, such as its size. By default they are equal.
+
+        Returns:
+            The weighted mean.
+
+        Raises:
+            ValueError: If there are no moments, their channels differ, or the weights do not fit.
+        """
         stacked = [each.stacked() for each in moments]
         if len({each.shape for each in stacked}) != 1:
             raise ValueError("there are no moments, or they differ in their number of channels")
@@ -63,7 +113,11 @@ class Moments:
         return cls(*torch.tensordot(shares, torch.stack(stacked), 1))
 
     def stacked(self) -> Tensor:
-        """[4, channels], from which `Moments(*stacked)` makes them again."""
+        """Puts the four moments in one tensor.
+
+        Returns:
+            A tensor of shape [4, channels], from which `Moments(*stacked)` makes them again.
+        """
         return torch.stack([self.mean, self.variance, self.skewness, self.kurtosis])
 
     @classmethod
