@@ -46,3 +46,56 @@ def trained(*arguments, **options):
     run = federation(*arguments, **options)
     list(run.run())
     return run
+
+
+def scalar_run(method, sites, *, rounds=1, **options):
+    """One weight, from 0. A site (n, a, b) has n samples with the loss (a·w − b)²/2."""
+    model = nn.Linear(1, 1, bias=False).double()
+    nn.init.zeros_(model.weight)
+    datasets = [
+        TensorDataset(torch.full((n, 1), float(a)).double(), torch.full((n, 1), float(b)).double())
+        for n, a, b in sites
+    ]
+    options = {"lr": 0.1, "momentum": 0, "batch_size": 1, **options}
+    list(
+        federated.Federation(
+            model, lambda y, t: F.mse_loss(y, t) / 2, datasets, method, rounds=rounds, **options
+        ).run()
+    )
+    return model.weight.item()
+
+
+WHOLE = {"batch_size": 1000}
+"""Without sampling, the accountant is instant."""
+
+
+def linear_run(values, protection, *, width=20_000, method=None, **options):
+    """A sample's gradient is its value in every coordinate, so the noise can be read off."""
+    model = nn.Linear(1, width, bias=False)
+    nn.init.zeros_(model.weight)
+    datasets = [
+        TensorDataset(torch.tensor(v).view(-1, 1).float(), torch.zeros(len(v))) for v in values
+    ]
+    options = {"rounds": 1, "lr": 1.0, "momentum": 0, **WHOLE, **options}
+    run = federated.Federation(
+        model,
+        lambda y, _: -y.sum(1).mean(),
+        datasets,
+        method or federated.FedAvg(),
+        privacy=protection,
+        **options,
+    )
+    list(run.run())
+    return model.weight.detach().flatten(), run.guarantee
+
+
+ZEROS = [[0] * 2, [0] * 3, [0] * 5]
+
+
+class Failing(TensorDataset):
+    error = None
+
+    def __getitem__(self, index):
+        if self.error:
+            raise self.error
+        return super().__getitem__(index)

@@ -1,4 +1,5 @@
 import copy
+import importlib
 import math
 
 import pytest
@@ -8,33 +9,17 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastkl import federated, files
-from fastkl.federated import Federation, Moments
+from fastkl.federated import Moments
 from tests.federated.federations import (
     METHODS,
     SIZES,
     dataset,
     federation,
     network,
+    scalar_run,
     trained,
     weights,
 )
-
-
-def scalar_run(method, sites, *, rounds=1, **options):
-    """One weight, from 0. A site (n, a, b) has n samples with the loss (a·w − b)²/2."""
-    model = nn.Linear(1, 1, bias=False).double()
-    nn.init.zeros_(model.weight)
-    datasets = [
-        TensorDataset(torch.full((n, 1), float(a)).double(), torch.full((n, 1), float(b)).double())
-        for n, a, b in sites
-    ]
-    options = {"lr": 0.1, "momentum": 0, "batch_size": 1, **options}
-    list(
-        Federation(
-            model, lambda y, t: F.mse_loss(y, t) / 2, datasets, method, rounds=rounds, **options
-        ).run()
-    )
-    return model.weight.item()
 
 
 def test_fedavg_is_the_weighted_mean_of_torchs_sgd():
@@ -201,6 +186,35 @@ def test_frozen_tied_and_unused_parameters():
     assert torch.equal(model[1].weight, before[1].weight)
     assert torch.equal(model.unused, before.unused)
     assert not torch.equal(model[2].weight, before[2].weight)
+
+
+def test_freezing_a_layer_in_mid_run_is_refused():
+    run = federation("FedAvg")
+    rounds = run.run()
+    next(rounds)
+    run.model[1].requires_grad_(False)
+    with pytest.raises(RuntimeError, match="frozen, unfrozen or replaced"):
+        next(rounds)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "alignment.Alignment",
+        "diagnostics.Disparity",
+        "input_methods.FedAlign",
+        "methods.Method",
+        "methods.SCAFFOLD",
+        "moments.Moments",
+        "protection.Protection",
+        "site.Round",
+    ],
+)
+def test_a_released_import_path_still_works(path):
+    module, name = path.split(".")
+    found = importlib.import_module(f"fastkl.federated.{module}")
+    assert found is getattr(federated, module)
+    assert getattr(found, name) is getattr(federated, name)
 
 
 def test_a_client_that_turns_nan_counts_as_zero():

@@ -8,19 +8,26 @@ import torch
 from scipy import stats
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import TensorDataset
 
 from fastkl import PeerError, federated, privacy
-from fastkl.federated import Federation, Moments, PaperPrivacy, Privacy
+from fastkl.federated import Moments, PaperPrivacy, Privacy
 from fastkl.federated.alignment import release
 from fastkl.federated.modes import record_level
 from fastkl.federated.trainer import Trainer
 from fastkl.privacy import mechanisms
-from tests.federated.federations import dataset, federation, network, trained, weights
+from tests.federated.federations import (
+    WHOLE,
+    ZEROS,
+    Failing,
+    dataset,
+    federation,
+    linear_run,
+    network,
+    trained,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:with .* clients")
-WHOLE = {"batch_size": 1000}
-"""Without sampling, the accountant is instant."""
 
 
 @pytest.mark.parametrize("statistic", [release.CHEBYSHEV, release.HISTOGRAM])
@@ -92,27 +99,6 @@ def test_no_record_moves_a_step_past_the_clip_even_where_model_and_loss_mix_the_
     assert max(moves) == pytest.approx(0.5, rel=1e-5)
 
 
-def linear_run(values, protection, *, width=20_000, **options):
-    """A sample's gradient is its value in every coordinate, so the noise can be read off."""
-    model = nn.Linear(1, width, bias=False)
-    nn.init.zeros_(model.weight)
-    datasets = [
-        TensorDataset(torch.tensor(v).view(-1, 1).float(), torch.zeros(len(v))) for v in values
-    ]
-    options = {"rounds": 1, "lr": 1.0, "momentum": 0, **WHOLE, **options}
-    run = Federation(
-        model,
-        lambda y, _: -y.sum(1).mean(),
-        datasets,
-        federated.FedAvg(),
-        privacy=protection,
-        **options,
-    )
-    list(run.run())
-    return model.weight.detach().flatten(), run.guarantee
-
-
-ZEROS = [[0] * 2, [0] * 3, [0] * 5]
 NEEDED = 2 * privacy.calibrate(1, 4, 1e-5)
 
 
@@ -252,15 +238,6 @@ def test_at_record_level_the_alignment_comes_from_the_noised_histogram_alone():
         *release.distribution_from(noised, (0, 1)), run.target
     )
     torch.testing.assert_close(run.model_for(0)[0].state_dict(), refitted.state_dict())
-
-
-class Failing(TensorDataset):
-    error = None
-
-    def __getitem__(self, index):
-        if self.error:
-            raise self.error
-        return super().__getitem__(index)
 
 
 @pytest.mark.parametrize("unit", ["record", "client"])
