@@ -12,7 +12,7 @@ from tests.federated.federations import trained
 
 def test_rare_events_are_info_and_rounds_are_debug(caplog, tmp_path):
     trained(folder=tmp_path, rounds=1)
-    with caplog.at_level(logging.DEBUG, "fastkl"):
+    with caplog.at_level(logging.DEBUG, "fastkl.federated"):
         trained(folder=tmp_path, rounds=3)
     assert [r.message for r in caplog.records if r.levelno == logging.INFO] == [
         "FedAlign resumes with 3 clients after round 1 of 3, in the privacy mode NoPrivacy",
@@ -23,10 +23,10 @@ def test_rare_events_are_info_and_rounds_are_debug(caplog, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:with .* clients")
-def test_the_log_does_not_reveal_a_secret_cohort(caplog):
+def test_the_federations_log_does_not_reveal_a_secret_cohort(caplog):
     def log(seed):
         caplog.clear()
-        with caplog.at_level(logging.DEBUG, "fastkl"):
+        with caplog.at_level(logging.DEBUG, "fastkl.federated"):
             trained("FedAvg", privacy=Privacy("client", 3, 1e-5, seed=seed), participation=0.5)
         return caplog.messages
 

@@ -26,10 +26,10 @@ def party(rank, _, method, options):
     datasets = [functools.partial(open_data, client) for client in range(3)]
     with federation(method, datasets=datasets, timeout=60, **options) as run:
         rounds = [tuple(round) for round in run.run()]
-        answers = run.evaluate(
+        outputs = run.evaluate(
             lambda client, model: model.eval()(dataset(client, 1).tensors[0]).detach()
         )
-        return weights(run), rounds, opened, answers, run.guarantee and run.guarantee.epsilon
+        return weights(run), rounds, opened, outputs, run.guarantee and run.guarantee.epsilon
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,12 @@ def party(rank, _, method, options):
 def test_processes_equal_the_simulation_and_open_only_their_own_data(
     method, ranks, options, tmp_path
 ):
-    expected, rounds, _, answers, epsilon = party(0, None, method, options)
+    expected, rounds, _, outputs, epsilon = party(0, None, method, options)
     for rank, found in enumerate(results(run_ranks(party, ranks, tmp_path, method, options))):
         own = [rank - (ranks - 3)] if rank >= ranks - 3 else []
         assert torch.equal(found[0], expected)
         assert (found[1], found[2], found[4]) == (rounds, own, epsilon)
-        torch.testing.assert_close(found[3], {k: answers[k] for k in own} if rank else answers)
+        torch.testing.assert_close(found[3], {k: outputs[k] for k in own} if rank else outputs)
 
 
 def test_a_simulations_folder_resumes_in_processes(tmp_path):

@@ -75,7 +75,7 @@ class AccountedMode(PrivacyMode):
     def _charge(self, owner: int | str, release: Release, count: int, planned: int) -> None:
         """Pays for `count` of the `planned` releases, or raises BudgetSpent."""
         ledger, (noise, rate) = self._ledgers[owner], release
-        # One question about all that is planned spares the accountant a run for each charge.
+        # Checking all that is planned at once spares the accountant a run for each charge.
         left = max(0, planned - ledger.charged(noise, sampling_rate=rate))
         ledger.can_afford(noise, left, sampling_rate=rate)
         ledger.charge(noise, count, sampling_rate=rate)
