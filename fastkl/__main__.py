@@ -1,3 +1,5 @@
+"""Starts the `fastkl` command, or says which extra it lacks."""
+
 import sys
 
 

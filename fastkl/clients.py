@@ -1,9 +1,10 @@
 """All simulated clients' forward and backward passes, as one batched pass where that is faster."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +12,39 @@ from torch.func import functional_call, vmap
 
 from fastkl import checks
 
+logger = logging.getLogger(__name__)
+
 _TRIAL_STEPS = 8
 
 
 class Clients:
-    """Computes every client's gradient of `loss(model(inputs), targets)`.
+    """Runs the forward and backward passes of all the clients in a simulation.
+
+    For each client it computes the gradient of `loss(model(inputs), targets)`. With small models,
+    one batched pass over all clients is often faster than a loop. Using this class is optional:
+    any code that fills each model's `.grad` will do.
 
     Args:
-        models: one per client, all copies of one network.
-        batched: True runs them as one with `torch.func.vmap`, and False one by one. "auto" times
-            both in the first steps and keeps the faster. It takes the loop for a model that can't
-            be batched or that draws random numbers. The two agree up to rounding; to repeat a
-            run bit for bit, choose one.
-        autocast: torch.bfloat16 for mixed precision.
+        models: One model for each client. All are copies of one network.
+        loss: Takes a model's outputs and the targets, and returns a scalar.
+        batched: `True` runs the models as one, with `torch.func.vmap`, which uses the first
+            model's code and hooks for all. `False` runs them one by one. `"auto"` times both in
+            the first eight steps and keeps the faster, and uses the loop for a model that can't
+            be batched or that draws random numbers. The two agree up to rounding, so choose one
+            to repeat a run bit for bit.
+        autocast: `torch.bfloat16` for mixed precision, or `None`.
+
+    Raises:
+        ValueError: If there are no models, or `batched` or `autocast` has another value.
+
+    Examples:
+        >>> models = [torch.nn.Linear(4, 3) for _ in range(2)]
+        >>> clients = fastkl.Clients(models, torch.nn.functional.cross_entropy)
+        >>> batches = [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in models]
+        >>> clients.backward(batches).shape
+        torch.Size([2])
+        >>> models[1].weight.grad.shape
+        torch.Size([3, 4])
     """
 
     def __init__(
@@ -31,23 +52,34 @@ class Clients:
         models: Iterable[nn.Module],
         loss: Callable[[Any, Any], Tensor],
         *,
-        batched: bool | str = "auto",
+        batched: bool | Literal["auto"] = "auto",
         autocast: torch.dtype | None = None,
     ) -> None:
         self.models = list(models)
+        """The clients' models, in order."""
         if not self.models:
             raise ValueError("there are no models")
         self.loss = loss
+        """The loss function."""
         self.batched = checks.choice("batched", batched, (True, False, "auto"))
-        """Becomes True or False once "auto" has decided."""
+        """Whether the passes are batched. `"auto"` becomes `True` or `False` once decided."""
         self._autocast = checks.choice("autocast", autocast, (None, torch.bfloat16))
         self._may_fall_back = batched == "auto"
         self._seconds: dict[bool, list[float]] = {True: [], False: []}
 
     def backward(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
-        """Adds to each model's `.grad`, given one (inputs, targets) each. Returns the losses.
+        """Adds each client's gradient to its model's `.grad`, as `loss.backward()` does.
 
-        A step whose batches differ in shape takes the loop.
+        Args:
+            batches: One `(inputs, targets)` for each client. If they differ in shape, this step
+                runs the models one by one.
+
+        Returns:
+            Each client's loss, in one tensor that is detached from the graph.
+
+        Raises:
+            ValueError: If there is not one batch for each client.
+            RuntimeError: If `batched=True` and the models can't be batched.
         """
         if len(batches) != len(self.models):
             raise ValueError(f"there are {len(self.models)} clients but {len(batches)} batches")
@@ -62,6 +94,7 @@ class Clients:
         self._seconds[batched].append(time.perf_counter() - start)
         if self.batched == "auto" and 2 * len(self._seconds[False]) == _TRIAL_STEPS:
             self.batched = min(self._seconds[True]) < min(self._seconds[False])
+            logger.info("after timing both ways, batched=%s", self.batched)
         return losses
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
@@ -94,6 +127,7 @@ class Clients:
                 raise RuntimeError(
                     f"can't batch these clients; use batched=False: {error}"
                 ) from error
+            logger.info("these clients can't be batched: %s", type(error).__name__)
             self.batched = False
             return self._loop(batches)
         losses.sum().backward()
@@ -111,25 +145,25 @@ def _columns(models: Sequence[nn.Module]) -> tuple[Columns, Columns]:
     """Each parameter and each buffer, as every client has it."""
     params: Columns = {}
     buffers: Columns = {}
-    forms = []
+    signatures = []
     for model in models:
-        form: list[object] = []
+        signature: list[object] = []
         for prefix, module in model.named_modules():
-            form += [type(module), module.training]
+            signature += [type(module), module.training]
             for columns, tensors in ((params, module._parameters), (buffers, module._buffers)):
                 for name, tensor in tensors.items():
                     if tensor is not None:
                         columns.setdefault(f"{prefix}.{name}".lstrip("."), []).append(tensor)
-                        form += [name, tensor.dtype]
-        forms.append(form)
-    if forms.count(forms[0]) != len(forms):
+                        signature += [name, tensor.dtype]
+        signatures.append(signature)
+    if signatures.count(signatures[0]) != len(signatures):
         raise ValueError("their layers, dtypes or training modes differ")
     # functional_call wants a tied tensor under one name only.
     first_names = {id(column[0]): name for name, column in reversed((params | buffers).items())}
-    kept = set(first_names.values())
+    unique = set(first_names.values())
     return (
-        {name: column for name, column in params.items() if name in kept},
-        {name: column for name, column in buffers.items() if name in kept},
+        {name: column for name, column in params.items() if name in unique},
+        {name: column for name, column in buffers.items() if name in unique},
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def require(module: str) -> Any:
+    """The module, or an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -14,14 +14,16 @@ _MOST_IN_BETWEEN = 0.5
 """Of a mask's foreground, that may be neither dark nor bright, as an edge is."""
 
 
-class Header(NamedTuple):
+class ImageInfo(NamedTuple):
+    """What can be known of an image without decoding its pixels."""
+
     size: Size
     grey: bool
     deep: bool
     """More than 8 bits."""
 
 
-def header(file: Path) -> Header:
+def read_info(file: Path) -> ImageInfo:
     with _opened(file) as image:
         if image.mode == "F" or (image.format != "MPO" and getattr(image, "n_frames", 1) > 1):
             raise ValueError("it holds floating-point values or several frames")
@@ -29,11 +31,11 @@ def header(file: Path) -> Header:
         turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
         size = (image.height, image.width) if turned and image.format != "TIFF" else image.size
         deep = image.mode.startswith("I")
-        return Header(size, deep or image.mode in ("1", "L", "LA"), deep)
+        return ImageInfo(size, deep or image.mode in ("1", "L", "LA"), deep)
 
 
-def read_image(file: Path, form: Header) -> np.ndarray:
-    """[C, H, W], as uint8 or, if the form is deep, float32 in [0, 1]."""
+def read_image(file: Path, wanted: ImageInfo) -> np.ndarray:
+    """[C, H, W], as uint8 or, if `wanted` is deep, float32 in [0, 1]."""
     with _opened(file) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):
@@ -42,11 +44,11 @@ def read_image(file: Path, form: Header) -> np.ndarray:
                 raise ValueError("its values don't fit 16 bits without a sign")
             image = Image.fromarray(values)
         else:
-            image = _opaque(image).convert("L" if form.grey else "RGB")
-        shrinks = form.size[0] * form.size[1] <= image.width * image.height
+            image = _opaque(image).convert("L" if wanted.grey else "RGB")
+        shrinks = wanted.size[0] * wanted.size[1] <= image.width * image.height
         resampling = Image.Resampling.BOX if shrinks else Image.Resampling.BILINEAR
-        pixels = np.atleast_3d(np.asarray(image.resize(form.size, resampling))).transpose(2, 0, 1)
-    return pixels / np.float32(255) if form.deep and pixels.dtype == np.uint8 else pixels
+        pixels = np.atleast_3d(np.asarray(image.resize(wanted.size, resampling))).transpose(2, 0, 1)
+    return pixels / np.float32(255) if wanted.deep and pixels.dtype == np.uint8 else pixels
 
 
 def read_mask(file: Path, size: Size) -> np.ndarray:

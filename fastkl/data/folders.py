@@ -1,5 +1,6 @@
 """Reads the files of a listing into memory."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -10,30 +11,32 @@ import torch
 
 from fastkl.data import decoding
 from fastkl.data.imageset import ImageSet
-from fastkl.data.listing import Entry, Splits
+from fastkl.data.listing import FilesBySplit, ImageFile
+
+logger = logging.getLogger(__name__)
 
 MIXED_SIDE = 224
 """What images of different sizes are resized to, unless a size is given."""
 
 
-def read(splits: Splits, wanted: Sequence[str], side: int | None) -> list[ImageSet]:
+def read(splits: FilesBySplit, wanted: Sequence[str], side: int | None) -> list[ImageSet]:
     """All splits decide the classes, channels and size, so that they agree."""
     entries = [entry for members in splits.values() for entry in members]
-    headers = [decoding.header(entry.image) for entry in entries]
-    for entry, header in zip(entries, headers, strict=True):
+    infos = [decoding.read_info(entry.image) for entry in entries]
+    for entry, info in zip(entries, infos, strict=True):
         if isinstance(entry.target, Path):
-            _require_same_shape(entry, header.size, decoding.header(entry.target).size)
-    sizes = {header.size for header in headers}
+            _require_same_shape(entry, info.size, decoding.read_info(entry.target).size)
+    sizes = {info.size for info in infos}
     if side is None and len(sizes) > 1:
         side = MIXED_SIDE
-    form = decoding.Header(
+    common = decoding.ImageInfo(
         sizes.pop() if side is None else (side, side),
-        all(header.grey for header in headers),
-        any(header.deep for header in headers),
+        all(info.grey for info in infos),
+        any(info.deep for info in infos),
     )
     classes = sorted({entry.target for entry in entries if isinstance(entry.target, str)})
     sites = sorted({entry.site for entry in entries} - {""})
-    return [_read(splits[split], form, classes, sites) for split in wanted]
+    return [_read(splits[split], common, classes, sites) for split in wanted]
 
 
 def require_room(shape: Sequence[int], itemsize: int) -> None:
@@ -48,7 +51,7 @@ def require_room(shape: Sequence[int], itemsize: int) -> None:
         )
 
 
-def _require_same_shape(entry: Entry, image: decoding.Size, mask: decoding.Size) -> None:
+def _require_same_shape(entry: ImageFile, image: decoding.Size, mask: decoding.Size) -> None:
     if not math.isclose(image[0] / image[1], mask[0] / mask[1], rel_tol=0.05):
         raise ValueError(
             f"{entry.image} is {image[0]}×{image[1]}, but its mask is {mask[0]}×{mask[1]}"
@@ -56,20 +59,21 @@ def _require_same_shape(entry: Entry, image: decoding.Size, mask: decoding.Size)
 
 
 def _read(
-    entries: Sequence[Entry], form: decoding.Header, classes: list[str], sites: list[str]
+    entries: Sequence[ImageFile], common: decoding.ImageInfo, classes: list[str], sites: list[str]
 ) -> ImageSet:
-    width, height = form.size
-    shape = len(entries), 1 if form.grey else 3, height, width
-    require_room(shape, 4 if form.deep else 1)
-    pixels = np.empty(shape, np.float32 if form.deep else np.uint8)
+    width, height = common.size
+    shape = len(entries), 1 if common.grey else 3, height, width
+    require_room(shape, 4 if common.deep else 1)
+    logger.info("reading %d images as %d×%d", len(entries), width, height)
+    pixels = np.empty(shape, np.float32 if common.deep else np.uint8)
     targets = np.empty(len(entries), np.int64)
     if not classes:
         targets = np.empty((len(entries), 1, height, width), bool)
     numbers = {name: number for number, name in enumerate(classes)}
     for index, (_, image, target, _) in enumerate(entries):
-        pixels[index] = decoding.read_image(image, form)
+        pixels[index] = decoding.read_image(image, common)
         targets[index] = (
-            numbers[target] if isinstance(target, str) else decoding.read_mask(target, form.size)
+            numbers[target] if isinstance(target, str) else decoding.read_mask(target, common.size)
         )
     if entries and not classes and not targets.any():
         raise ValueError(

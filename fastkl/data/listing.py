@@ -12,11 +12,13 @@ from fastkl.checks import abridged
 
 EXTENSIONS = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"
 TEST_SHARE = 0.2
-_LITTER = "thumbs.db", "desktop.ini", "__macosx", "@eadir"
+_SYSTEM_FILES = "thumbs.db", "desktop.ini", "__macosx", "@eadir"
 _TEST_FOLDERS = "test", "val", "valid", "validation"
 
 
-class Entry(NamedTuple):
+class ImageFile(NamedTuple):
+    """One image of a folder, and what belongs to it."""
+
     name: str
     image: Path
     target: str | Path
@@ -24,10 +26,10 @@ class Entry(NamedTuple):
     site: str = ""
 
 
-Splits = dict[str, list[Entry]]
+FilesBySplit = dict[str, list[ImageFile]]
 
 
-def of_layout(layout: str, root: Path) -> Splits:
+def of_layout(layout: str, root: Path) -> FilesBySplit:
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder {root}")
     if layout != "sites":
@@ -49,7 +51,7 @@ def subfolder(folder: Path, *names: str) -> Path | None:
     return next((present[name] for name in names if name in present), None)
 
 
-def _of_site(root: Path, folder: Path, site: str, layout: str | None) -> Splits:
+def _of_site(root: Path, folder: Path, site: str, layout: str | None) -> FilesBySplit:
     train = subfolder(folder, "train")
     test = subfolder(folder, *_TEST_FOLDERS) if train else None
     if train and (unread := [f.name for f in _folders(folder) if f not in (train, test)]):
@@ -62,13 +64,15 @@ def _of_site(root: Path, folder: Path, site: str, layout: str | None) -> Splits:
     return {"train": entries, "test": read(root, test, site)} if test else _split(entries)
 
 
-def _with_classes(root: Path, folder: Path, site: str) -> list[Entry]:
+def _with_classes(root: Path, folder: Path, site: str) -> list[ImageFile]:
     entries = []
     for child in _folders(folder):
         images = _images(child)
         if not images:
             warnings.warn(f"{child} holds no images, and is no class", stacklevel=2)
-        entries += [Entry(_name(root, image), image, _text(child.name), site) for image in images]
+        entries += [
+            ImageFile(_name(root, image), image, _text(child.name), site) for image in images
+        ]
     if not entries:
         raise FileNotFoundError(
             f"found no images in {folder}: it needs a folder for each class, with files that end "
@@ -79,7 +83,7 @@ def _with_classes(root: Path, folder: Path, site: str) -> list[Entry]:
     return sorted(entries)
 
 
-def _with_masks(root: Path, folder: Path, site: str) -> list[Entry]:
+def _with_masks(root: Path, folder: Path, site: str) -> list[ImageFile]:
     folders = subfolder(folder, "images"), subfolder(folder, "masks")
     images, masks = (_by_stem(each) if each else {} for each in folders)
     if not images:
@@ -91,7 +95,7 @@ def _with_masks(root: Path, folder: Path, site: str) -> list[Entry]:
         if unpaired := [str(file) for stem, file in have.items() if stem not in lack]:
             raise FileNotFoundError(f"there is no {missing} named like {abridged(unpaired)}")
     return sorted(
-        Entry(_name(root, file), file, masks[stem], site) for stem, file in images.items()
+        ImageFile(_name(root, file), file, masks[stem], site) for stem, file in images.items()
     )
 
 
@@ -104,7 +108,7 @@ def _by_stem(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _split(entries: list[Entry]) -> Splits:
+def _split(entries: list[ImageFile]) -> FilesBySplit:
     """A fifth of each class, chosen by the files' names alone."""
     by_class = defaultdict(list)
     for entry in entries:
@@ -136,7 +140,7 @@ def _folders(folder: Path) -> list[Path]:
 
 def _children(folder: Path) -> list[Path]:
     names = sorted(os.listdir(folder), key=_text)
-    return [folder / name for name in names if name[0] != "." and name.lower() not in _LITTER]
+    return [folder / name for name in names if name[0] != "." and name.lower() not in _SYSTEM_FILES]
 
 
 def _name(root: Path, file: Path) -> str:

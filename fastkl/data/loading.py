@@ -1,8 +1,10 @@
 """A data set by its name, or a folder by its layout."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal, get_args
 
 import torch
 from torch.nn import functional as F
@@ -11,6 +13,11 @@ from fastkl import checks
 from fastkl.data import listing
 from fastkl.data.imageset import ImageSet
 
+logger = logging.getLogger(__name__)
+
+Source = Literal[
+    "cifar10", "cifar100", "mnist", "fashion-mnist", "kvasir-seg", "classes", "masks", "sites"
+]
 _TORCHVISION = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
@@ -18,18 +25,52 @@ _TORCHVISION = {
     "fashion-mnist": "FashionMNIST",
 }
 LAYOUTS = "classes", "masks", "sites"
-SOURCES = *_TORCHVISION, "kvasir-seg", *LAYOUTS
+SOURCES = get_args(Source)
 
 
 def load(
-    name_or_layout: str, root: str | os.PathLike[str], split: str, *, size: int | None = None
+    name_or_layout: Source,
+    root: str | os.PathLike[str],
+    split: Literal["train", "test"],
+    *,
+    size: int | None = None,
 ) -> ImageSet:
-    """The "train" or "test" images, in memory.
+    """Reads a standard data set, or a folder of your own images, into memory.
+
+    It needs the `recipes` extra.
 
     Args:
-        name_or_layout: "cifar10", "cifar100", "mnist", "fashion-mnist" or "kvasir-seg", kept in
-            `root`; or the layout of `root` itself: "classes", "masks" or "sites".
-        size: the side to resize to. By default images keep their size, or get 224 if it varies.
+        name_or_layout: The name of a data set that is kept in `root`: `"cifar10"`, `"cifar100"`,
+            `"mnist"` and `"fashion-mnist"` are downloaded if they are absent, and `"kvasir-seg"`
+            is not. Or the layout of `root` itself: `"classes"` has a folder for each class,
+            `"masks"` has the folders `images` and `masks`, and `"sites"` has a folder for each
+            site in either of those layouts.
+        root: The folder.
+        split: `"train"` or `"test"`. Without folders of those names, a fifth of each class is
+            the test split, chosen by the files' names.
+        size: The side of the square that images are resized to. By default they keep their size
+            if all have the same one, and otherwise become 224×224.
+
+    Returns:
+        That split's images and targets.
+
+    Raises:
+        FileNotFoundError: If the folder lacks that layout, an image has no mask or a mask no
+            image, or a data set can't be downloaded.
+        ValueError: If an argument is unknown, a file can't be used, or the images would take over
+            half of the machine's memory. The message names the file.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> from PIL import Image
+        >>> with tempfile.TemporaryDirectory() as root:
+        ...     for name in ("cat", "dog"):
+        ...         pathlib.Path(root, name).mkdir()
+        ...         for number in range(5):
+        ...             Image.new("RGB", (40, 30)).save(f"{root}/{name}/{number}.png")
+        ...     images = fastkl.data.load("classes", root, "train", size=16)
+        >>> images.classes, images.pixels.shape
+        (['cat', 'dog'], torch.Size([8, 3, 16, 16]))
     """
     return load_splits(
         name_or_layout, root, [checks.choice("split", split, ("train", "test"))], size
@@ -39,6 +80,7 @@ def load(
 def load_splits(
     source: str, root: str | os.PathLike[str], splits: Sequence[str], size: int | None
 ) -> list[ImageSet]:
+    """Like `load`, but lists the folder only once for several splits."""
     from fastkl.data import folders
 
     checks.choice("the data", source, SOURCES)
@@ -72,6 +114,7 @@ def _from_torchvision(name: str, root: Path, split: str, size: int | None) -> Im
 
     from fastkl.data.folders import require_room
 
+    logger.info("reading %s's %s split through torchvision", name, split)
     try:
         found = getattr(datasets, _TORCHVISION[name])(root, train=split == "train", download=True)
     except (OSError, RuntimeError) as error:

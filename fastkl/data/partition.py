@@ -1,24 +1,41 @@
 """Label-skewed partitions."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastkl import checks
 
 
 def dirichlet_partition(
-    labels: Any, clients: int, alpha: float, *, imbalance: float = 1.0, seed: int = 0
+    labels: ArrayLike, clients: int, alpha: float, *, imbalance: float = 1.0, seed: int = 0
 ) -> list[np.ndarray]:
-    """Each client's sample indices. Every sample goes to exactly one client.
+    """Shares samples out among clients so that each has a different mix of classes.
 
-    Each class is shared out in Dirichlet(alpha) proportions: at 0.01 it nearly all goes to one
-    client, and at 100 evenly to all. Clients with under a tenth of the mean size are then topped
-    up from the largest.
+    Each class is divided in proportions drawn from a Dirichlet distribution. A client that ends
+    with under a tenth of the mean size is then topped up from the largest client.
 
     Args:
-        imbalance: unless it is 1, samples move until client 0's size is this share of the mean
-            size of the others.
+        labels: Each sample's class, as a list, array or tensor of numbers or strings.
+        clients: The number of clients.
+        alpha: The Dirichlet concentration. At 0.01 nearly all of a class goes to one client, and
+            at 100 it is divided almost evenly.
+        imbalance: At 1, the clients' sizes are left as drawn. At any other value, samples are
+            moved until client 0's size is this multiple of the other clients' mean size.
+        seed: Fixes the partition.
+
+    Returns:
+        For each client, an array of its samples' indices. Every sample is in exactly one.
+
+    Raises:
+        ValueError: If there are fewer samples than clients, the labels are not one class for each
+            sample, or a number is out of range.
+        TypeError: If `clients` or `seed` is not an integer, or `alpha` or `imbalance` not a number.
+
+    Examples:
+        >>> labels = [0] * 50 + [1] * 60
+        >>> parts = fastkl.data.dirichlet_partition(labels, clients=2, alpha=0.5, imbalance=0.1)
+        >>> [len(part) for part in parts]
+        [10, 100]
     """
     labels = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)
     clients = checks.integer("clients", clients)

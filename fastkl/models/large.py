@@ -1,15 +1,38 @@
 """The papers' networks, with GroupNorm and random weights."""
 
+from typing import Literal, get_args
+
 from torch import nn
 
 from fastkl import checks
 
-RESNET_DEPTHS = 18, 34, 50, 101, 152
+ResNetDepth = Literal[18, 34, 50, 101, 152]
+RESNET_DEPTHS = get_args(ResNetDepth)
 _SMALL_SIDE = 64
 
 
-def resnet(shape: tuple[int, ...], classes: int, depth: int = 50) -> nn.Module:
-    """torchvision's. For images of up to 64 pixels, the stem is 3×3 and keeps their resolution."""
+def resnet(shape: tuple[int, ...], classes: int, depth: ResNetDepth = 50) -> nn.Module:
+    """Builds torchvision's ResNet with random weights, and GroupNorm in place of BatchNorm.
+
+    For images of up to 64 pixels a side, the first convolution is 3×3 with a stride of 1 and no
+    pooling follows it, as is usual on CIFAR. It needs the `recipes` extra.
+
+    Args:
+        shape: One image's `(channels, height, width)`.
+        classes: The number of classes.
+        depth: The number of layers.
+
+    Returns:
+        A model that maps `[N, C, H, W]` to logits as `[N, classes]`.
+
+    Raises:
+        ValueError: If there is no ResNet of that depth.
+
+    Examples:
+        >>> model = fastkl.models.resnet((3, 32, 32), classes=100, depth=18)
+        >>> model(torch.zeros(2, 3, 32, 32)).shape
+        torch.Size([2, 100])
+    """
     import torchvision
 
     name = f"resnet{checks.choice('depth', depth, RESNET_DEPTHS)}"
@@ -23,7 +46,17 @@ def resnet(shape: tuple[int, ...], classes: int, depth: int = 50) -> nn.Module:
 
 
 def unet(shape: tuple[int, ...], classes: int) -> nn.Module:
-    """segmentation-models-pytorch's U-Net on ResNet-34."""
+    """Builds a U-Net on ResNet-34 with random weights, and GroupNorm in place of BatchNorm.
+
+    The network is segmentation-models-pytorch's, which comes with the `recipes` extra.
+
+    Args:
+        shape: One image's `(channels, height, width)`.
+        classes: The number of logits for each pixel. Use 1 for a binary mask.
+
+    Returns:
+        A model that maps `[N, C, H, W]` to logits as `[N, classes, H, W]`.
+    """
     import segmentation_models_pytorch as smp
 
     model = smp.Unet("resnet34", encoder_weights=None, in_channels=shape[0], classes=classes)

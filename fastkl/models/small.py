@@ -8,6 +8,20 @@ from torch.nn import functional as F
 
 
 def mlp(shape: tuple[int, ...], classes: int, width: int = 64) -> nn.Module:
+    """Builds a perceptron with two hidden layers and ReLU, which flattens its input.
+
+    Args:
+        shape: One image's `(channels, height, width)`.
+        classes: The number of classes.
+        width: The size of each hidden layer.
+
+    Returns:
+        A model that maps `[N, C, H, W]` to logits as `[N, classes]`.
+
+    Examples:
+        >>> fastkl.models.mlp((1, 8, 8), classes=10)(torch.zeros(2, 1, 8, 8)).shape
+        torch.Size([2, 10])
+    """
     return nn.Sequential(
         nn.Flatten(),
         _linear(math.prod(shape), width),
@@ -19,16 +33,38 @@ def mlp(shape: tuple[int, ...], classes: int, width: int = 64) -> nn.Module:
 
 
 class SmallCNN(nn.Module):
-    """Three convolutions of stride 2, each with GroupNorm and ReLU, and a linear classifier."""
+    """Three convolutions of stride 2, each with GroupNorm and ReLU, and a linear classifier.
+
+    It is written so that `fastkl.Clients` can batch many copies of it quickly.
+
+    Args:
+        shape: One image's `(channels, height, width)`.
+        classes: The number of classes.
+
+    Examples:
+        >>> fastkl.models.SmallCNN((3, 16, 16), classes=10)(torch.zeros(2, 3, 16, 16)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
         channels, height, width = shape
         self.padding = 0, -width % 8, 0, -height % 8
+        """The zeros that make each side a multiple of 8, as `F.pad` takes them."""
         self.stages = nn.Sequential(_Stage(channels, 16, 4), _Stage(16, 32, 2), _Stage(32, 64, 2))
+        """The three convolutions, which work on `[N, H, W, C]`."""
         self.classifier = _linear((height + self.padding[3]) * (width + self.padding[1]), classes)
+        """The last layer."""
 
     def forward(self, images: Tensor) -> Tensor:
+        """Classifies images.
+
+        Args:
+            images: A batch as `[N, C, H, W]`, of the shape that the model was built for.
+
+        Returns:
+            Logits as `[N, classes]`.
+        """
         if any(self.padding):
             images = F.pad(images, self.padding)
         return self.classifier(self.stages(images.permute(0, 2, 3, 1)).flatten(1))
@@ -60,15 +96,35 @@ class _Stage(nn.Module):
 
 
 class SmallUNet(nn.Module):
-    """A U-Net of three levels, with GroupNorm and one convolution a level."""
+    """A U-Net of three levels, with GroupNorm and one convolution a level.
+
+    Args:
+        shape: One image's `(channels, height, width)`. Only the channels are fixed by it.
+        classes: The number of logits for each pixel. Use 1 for a binary mask.
+
+    Examples:
+        >>> fastkl.models.SmallUNet((3, 16, 16), classes=1)(torch.zeros(2, 3, 16, 16)).shape
+        torch.Size([2, 1, 16, 16])
+    """
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
         self.down = nn.ModuleList([_block(shape[0], 16, 2), _block(16, 32, 2), _block(32, 32, 2)])
+        """The encoder's blocks, each of which halves the resolution."""
         self.up = nn.ModuleList([_block(64, 16, 1), _block(32, 8, 1)])
+        """The decoder's blocks."""
         self.head = nn.Conv2d(8, classes, 1)
+        """The 1×1 convolution that gives the logits."""
 
     def forward(self, images: Tensor) -> Tensor:
+        """Segments images.
+
+        Args:
+            images: A batch as `[N, C, H, W]`.
+
+        Returns:
+            Logits as `[N, classes, H, W]`.
+        """
         features, skips = images, []
         for block in self.down:
             skips.append(features := block(features))
