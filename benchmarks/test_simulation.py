@@ -12,6 +12,7 @@ def test_share_outside_the_model(method, batch, device, tmp_path, benchmark, rep
     from fastkl.recipes.config import parse
     from fastkl.recipes.gossip_training import GossipTraining
     from fastkl.recipes.job import Job
+    from fastkl.recipes.loop import TIMED_STEPS
     from tests.data.formats import write_classes
 
     write_classes(tmp_path / "images", [str(label) for label in range(10)], 100, 32)
@@ -23,8 +24,8 @@ def test_share_outside_the_model(method, batch, device, tmp_path, benchmark, rep
     }
     job = Job.of(parse({**settings, "method": method, "device": device.type}))
     training = GossipTraining(job, tmp_path / "checkpoints")
-    benchmark.pedantic(lambda: list(itertools.islice(training.run(), 303)))
-    seconds = training.seconds
-    row = {"Step": method, "Batch": str(batch), "ms": f"{seconds['all'] / 0.3:.1f}"}
-    row["Outside forward and backward"] = f"{1 - seconds['model'] / seconds['all']:.1%}"
+    benchmark.pedantic(lambda: list(itertools.islice(training.run(), TIMED_STEPS.stop)))
+    times = training.loop.times()
+    row = {"Step": method, "Batch": str(batch), "ms": f"{1000 * sum(times):.1f}"}
+    row["Outside forward and backward"] = f"{1 - times.model / sum(times):.1%}"
     report("A simulated step of 8 clients, on images of 32×32", row)

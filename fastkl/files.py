@@ -11,10 +11,13 @@ import torch
 
 
 @contextlib.contextmanager
-def replacing(file: Path) -> Iterator[BinaryIO]:
-    """Writes beside `file`, and takes its place once the bytes are on the disk."""
+def replacing(file: Path, partial_name: str = "partial") -> Iterator[BinaryIO]:
+    """Writes beside `file`, and takes its place once the bytes are on the disk.
+
+    The default name lets the next checkpoint in a folder overwrite one that a crash cut off.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name("partial")
+    partial = file.with_name(partial_name)
     with partial.open("w+b") as stream:
         yield stream
         stream.flush()
@@ -27,7 +30,14 @@ def replacing(file: Path) -> Iterator[BinaryIO]:
         os.close(folder)
 
 
+def write(file: Path, content: bytes) -> None:
+    """Replaces `file`. Other processes may write other files in its folder meanwhile."""
+    with replacing(file, f"{file.name}.partial") as stream:
+        stream.write(content)
+
+
 def save(file: Path, version: int, content: dict[str, Any]) -> None:
+    """Saves tensors and plain values with a format version, if `load` could read them back."""
     with replacing(file) as stream:
         torch.save({"format": version, **content}, stream)
         stream.seek(0)
@@ -36,7 +46,7 @@ def save(file: Path, version: int, content: dict[str, Any]) -> None:
 
 
 def load(file: Path, version: int, advice: str) -> dict[str, Any]:
-    """`advice` says what to do about a damaged file."""
+    """Reads what `save` wrote, onto the CPU. `advice` says what to do about a damaged file."""
     try:
         content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
@@ -46,6 +56,7 @@ def load(file: Path, version: int, advice: str) -> dict[str, Any]:
 
 
 def require_format(source: object, content: Any, version: int) -> None:
+    """Refuses content whose "format" is not `version`. `source` names it in the error."""
     found = content.get("format") if isinstance(content, dict) else None
     if found is None:
         raise ValueError(f"{source} was not saved by fastkl: it has no format version")

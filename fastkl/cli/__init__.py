@@ -1,8 +1,12 @@
 """The `fastkl` command."""
 
+import logging
+from typing import Annotated
+
 import typer
 
 from fastkl.cli import runs, studies
+from fastkl.cli.messages import showing_log
 
 app = typer.Typer(
     help="Train one model across sites whose data is skewed, unequal and can't be pooled.",
@@ -13,3 +17,22 @@ app = typer.Typer(
 for command in (studies.demo, runs.train, runs.reproduce, runs.report, runs.info):
     app.command()(command)
 app.add_typer(studies.study, name="study")
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    verbose: Annotated[
+        int,
+        typer.Option(
+            "--verbose",
+            "-v",
+            count=True,
+            metavar="",
+            show_default=False,
+            help="Show the log. Give it twice to see every round.",
+        ),
+    ] = 0,
+) -> None:
+    if verbose:
+        context.with_resource(showing_log(logging.INFO if verbose == 1 else logging.DEBUG))

@@ -1,16 +1,20 @@
-"""How errors and warnings reach the terminal."""
+"""How errors, warnings and the log reach the terminal."""
 
 import contextlib
+import logging
+import sys
 import warnings
 from collections.abc import Iterator
 
 import typer
 
-from fastkl import PeerError
+from fastkl.comm import PeerError, launched_with_peers
+from fastkl.recipes.job import rank
 
 
 @contextlib.contextmanager
 def as_messages(on_interrupt: str = "Interrupted.") -> Iterator[None]:
+    """Shows warnings, and errors that the user can mend, as messages without a traceback."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: typer.echo(f"Warning: {message}", err=True)
@@ -21,3 +25,26 @@ def as_messages(on_interrupt: str = "Interrupted.") -> Iterator[None]:
     except KeyboardInterrupt:
         typer.echo(on_interrupt, err=True)
         raise typer.Exit(130) from None
+
+
+class _TerminalHandler(logging.Handler):
+    """Looks up stderr for each record, since a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def showing_log(level: int) -> Iterator[None]:
+    """Prints fastkl's log from that level up, and no other library's."""
+    logger, handler = logging.getLogger("fastkl"), _TerminalHandler()
+    origin = f"rank {rank()} " if launched_with_peers() else ""
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {origin}%(name)s: %(message)s", "%X"))
+    before = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)

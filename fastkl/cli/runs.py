@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from fastkl.cli.messages import as_messages
+from fastkl.comm import DivergenceError
 from fastkl.recipes import experiments
 from fastkl.recipes import info as installed
 from fastkl.recipes import reproduce as reproducing
@@ -100,27 +101,31 @@ def train(
                 typer.echo(f"This run was already finished: {_scores(result)}")
             typer.echo(result.get("guarantee", "This run is not differentially private."))
             if result.get("diverged"):
-                raise ValueError(f"training in {folder.path} diverged: lower lr")
+                raise DivergenceError(f"training in {folder.path} diverged: lower lr")
             typer.echo(f"Saved {folder.path}")
 
 
-@_with_flags(("data", "root", "size", "model", "device"))
+@_with_flags(("data", "root", "size", "model", "device", "compile"))
 def reproduce(
     names: Annotated[
-        list[str], typer.Argument(help=f"all, or of: {', '.join(experiments.BY_NAME)}.")
-    ],
+        list[str] | None,
+        typer.Argument(help=f"all, which is the default, or of: {', '.join(experiments.BY_NAME)}."),
+    ] = None,
     scale: Annotated[
-        str, typer.Option(help="smoke, small (two cores) or paper (a GPU).")
+        str, typer.Option(help="smoke, small (two cores), medium (minutes of a GPU) or paper.")
     ] = "small",
     out: Folder = Path("runs"),
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time.")] = 1,
     estimate: Annotated[bool, typer.Option("--estimate", help="Stop after the estimate.")] = False,
+    method: Annotated[
+        list[str] | None, typer.Option(help="Only this method's runs. Repeatable.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Run the papers' experiments, on their data or yours. Finished runs are skipped."""
     with as_messages(_RESUME):
-        plan = reproducing.plan(names, scale, out, _given(flags))
-        runs = plan.runs
+        plan = reproducing.plan(names or ["all"], scale, out, _given(flags))
+        runs = plan.runs_of(method or ())
         todo = {path: config for path, config in runs.items() if not RunFolder(path).finished}
         minutes = timedelta(minutes=max(1, round(reproducing.estimate(todo, jobs) / 60)))
         rest = f" The rest take roughly {str(minutes)[:-3]} (h:mm)." if todo else ""

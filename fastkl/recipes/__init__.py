@@ -1,1 +1,1 @@
-"""Experiments. They need the `recipes` extra."""
+"""What the `fastkl` command runs: training, experiments and reports. It needs the extra recipes."""

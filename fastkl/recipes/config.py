@@ -16,6 +16,9 @@ from fastkl.recipes import methods, networks
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 
+EXECUTION_SETTINGS = "root", "device", "compile"
+"""These may change when a run is resumed. Its partition shows whether the data is the same."""
+
 _NAMES = {
     "data": SOURCES,
     "method": methods.NAMES,
@@ -26,7 +29,7 @@ _NAMES = {
 }
 _SERVERLESS = (*methods.DECENTRALIZED, *methods.CENTRALIZED)
 _ONLY_FOR = {
-    "epochs": _SERVERLESS,
+    **dict.fromkeys(("epochs", "augment", "warmup", "compile"), _SERVERLESS),
     **dict.fromkeys(("graph", "gossip_every"), tuple(methods.DECENTRALIZED)),
     **dict.fromkeys(
         ("rounds", "local_epochs", "participation", "delay", "privacy", "secure"), methods.FEDERATED
@@ -37,6 +40,8 @@ _ONLY_FOR = {
 
 
 class Config(pydantic.BaseModel):
+    """A run's settings. A new one goes last, with a default that keeps the old behaviour."""
+
     model_config = pydantic.ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False
     )
@@ -86,6 +91,10 @@ class Config(pydantic.BaseModel):
     evaluations: Count = Field(10, description="How often to score and to save a checkpoint.")
     seed: int = Field(0, ge=0, lt=2**32, description="Of the partition, weights and batches.")
 
+    augment: bool = Field(False, description="Random crops and left-right flips, without a server.")
+    warmup: float = Field(0.0, ge=0, lt=1, description="The share of steps in which lr rises.")
+    compile: bool = Field(False, description="Use torch.compile, without a server.")
+
     @pydantic.field_validator(*_NAMES)
     @classmethod
     def _is_known(cls, value: str, info: pydantic.ValidationInfo) -> str:
@@ -128,14 +137,15 @@ class Config(pydantic.BaseModel):
 
     @property
     def folder_name(self) -> str:
-        """Runs on one data set share it, wherever that is kept and whatever the device."""
-        ignored = ("device",) if self.data in LAYOUTS else ("device", "root")
+        """The same for one run wherever it executes, and wherever a named data set is kept."""
+        ignored = set(EXECUTION_SETTINGS) - ({"root"} if self.data in LAYOUTS else set())
         settings = sorted(item for item in self.changed().items() if item[0] not in ignored)
         digest = hashlib.sha256(repr(settings).encode()).hexdigest()
         return f"{self.data}-{self.method}-{digest[:10]}"
 
 
 def known(value: str, names: Iterable[str]) -> str:
+    """Returns the value, or refuses it and suggests the nearest name."""
     names = list(names)
     if value not in names:
         raise ValueError(f"{value!r} is unknown. {_nearest(value, names)} All: {', '.join(names)}")

@@ -2,27 +2,32 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 from torch import nn
 
 from fastkl import federated
 from fastkl.federated.methods import Method
-from fastkl.federated.protection import Protection
 from fastkl.recipes import methods, scoring
+from fastkl.recipes.batches import DeviceDataset, DeviceImages
 from fastkl.recipes.config import Config
-from fastkl.recipes.job import Job, Outcome
-from fastkl.recipes.sites import CENTRE, SPREAD, Share
+from fastkl.recipes.job import Job, TrainingResult
+from fastkl.recipes.sites import ClientDataset
+from fastkl.recipes.task import Preprocessing
 
 
 class FederatedTraining:
+    """A Federation, driven as `train` drives any run. It resumes from `folder`."""
+
     def __init__(self, job: Job, folder: Path) -> None:
         config, self._sites = job.config, job.sites
+        images = job.sites.train[0].images
+        held = DeviceImages(images.pixels, images.targets, job.device)
         self._federation = federated.Federation(
             job.model,
-            scoring.loss_for(job.sites.classes),
-            job.sites.train,
-            _method(config),
+            job.task.loss,
+            [DeviceDataset(held, each.indices, job.preprocess) for each in job.sites.train],
+            _method(config, job.task.preprocessing),
             rounds=config.rounds,
             local_epochs=config.local_epochs,
             batch_size=config.batch,
@@ -44,7 +49,7 @@ class FederatedTraining:
             self.done, self._loss = round.number, round.loss
             yield
 
-    def measure(self) -> dict[str, Any]:
+    def evaluate(self) -> dict[str, Any]:
         tests = self._sites.test
         sums = self._federation.evaluate(lambda client, model: scoring.sums(model, tests[client]))
         line = {"loss": self._loss, **scoring.summary([sums.get(k, {}) for k in range(len(tests))])}
@@ -54,29 +59,29 @@ class FederatedTraining:
     def save(self) -> None:
         """The federation saves every round."""
 
-    def finish(self) -> Outcome:
-        federation, facts = self._federation, dict[str, Any]()
+    def finish(self) -> TrainingResult:
+        federation, summary = self._federation, dict[str, Any]()
         if guarantee := federation.guarantee:
-            facts["guarantee"] = str(guarantee)
+            summary["guarantee"] = str(guarantee)
         found = federation.evaluate(
-            lambda client, model: _inputs_of(self._sites.test[client], model)
+            lambda client, model: _alignment_of(self._sites.test[client], model)
         )
         seen = {client: each for client, each in found.items() if "before" in each}
         if seen:
             sizes = [len(self._sites.train[client]) for client in seen]
             for when in ("before", "after"):
                 moments = [federated.Moments(*each[when]) for each in seen.values()]
-                facts[f"disparity_{when}"] = federated.disparity(moments, sizes).total
+                summary[f"disparity_{when}"] = federated.disparity(moments, sizes).total
         alignments: dict[int, nn.Module] = {}
         for client, each in found.items():
             if each["alignment"]:
                 alignments[client] = federated.Alignment(self._sites.shape[0])
                 alignments[client].load_state_dict(each["alignment"])
         federation.close()
-        return Outcome(federation.model, facts, alignments)
+        return TrainingResult(federation.model, summary, alignments)
 
 
-def _inputs_of(test: Share, model: nn.Module) -> dict[str, Any]:
+def _alignment_of(test: ClientDataset, model: nn.Module) -> dict[str, Any]:
     """A client's alignment, and its test images' moments before and after it."""
     first = next(model.children(), None)
     if not isinstance(first, federated.Alignment):
@@ -89,10 +94,10 @@ def _inputs_of(test: Share, model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _method(config: Config) -> Method:
+def _method(config: Config, preprocessing: Preprocessing) -> Method:
     if config.method == "FedAlign":
         margin = 3 * config.noise**0.5
-        low, high = ((end - CENTRE) / SPREAD for end in (-margin, 1 + margin))
+        low, high = map(preprocessing.normalise, (-margin, 1 + margin))
         return federated.FedAlign(
             methods.ORDERS[config.align], rho=config.rho, value_range=(low, high)
         )
@@ -101,9 +106,10 @@ def _method(config: Config) -> Method:
     return getattr(federated, config.method)()
 
 
-def _privacy(config: Config) -> Protection | None:
+def _privacy(config: Config) -> federated.Privacy | federated.PaperPrivacy | None:
     if config.epsilon is None:
         return None
     if config.privacy == "paper":
         return federated.PaperPrivacy(config.epsilon, config.delta, clip=config.clip)
-    return federated.Privacy(config.privacy, config.epsilon, config.delta, clip=config.clip)
+    unit = cast(Literal["record", "client"], config.privacy)
+    return federated.Privacy(unit, config.epsilon, config.delta, clip=config.clip)

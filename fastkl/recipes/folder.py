@@ -15,12 +15,11 @@ import tomli_w
 from torch import Tensor
 
 from fastkl import files
-from fastkl.recipes.config import Config, parse, read_toml
+from fastkl.recipes.config import EXECUTION_SETTINGS, Config, parse, read_toml
 
 FORMAT_VERSION = 1
-MOVABLE = "root", "device"
-"""A run may go on with others. The partition shows whether the data is the same."""
-_AT_THE_START = {"lock", "partial", "run.json"}
+_AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial"}
+"""What a run may leave if it is killed before its settings are saved."""
 _PACKAGES = (
     *("fastkl", "torch", "triton", "numpy", "scipy", "prv-accountant", "cryptography"),
     *("torchvision", "pillow", "segmentation-models-pytorch"),
@@ -38,6 +37,8 @@ def versions() -> dict[str, str | None]:
 
 
 class RunFolder:
+    """Reads and writes one run's files. Each is replaced whole, so a crash never halves one."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
 
@@ -60,7 +61,9 @@ class RunFolder:
         """It must be new, or hold this very run."""
         if self.exists:
             held, wanted = self.config().model_dump(), config.model_dump()
-            if differing := [k for k in held if held[k] != wanted[k] and k not in MOVABLE]:
+            if differing := [
+                k for k in held if held[k] != wanted[k] and k not in EXECUTION_SETTINGS
+            ]:
                 changes = ", ".join(f"{k} = {held[k]!r}, not {wanted[k]!r}" for k in differing)
                 raise FileExistsError(f"{self.path} holds another run, with {changes}")
         elif self.path.exists() and {file.name for file in self.path.iterdir()} - _AT_THE_START:
@@ -68,6 +71,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, config: Config, partition: dict[str, Any]) -> Iterator[None]:
+        """Locks the folder for this run, and saves or checks its settings and partition."""
         self.require_free_for(config)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -115,12 +119,10 @@ class RunFolder:
 
     def write_tensors(self, name: str, tensors: Mapping[str, Tensor], **notes: str) -> None:
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
-        with files.replacing(self.path / name) as stream:
-            stream.write(safetensors.torch.save(copies, notes or None))
+        files.write(self.path / name, safetensors.torch.save(copies, notes or None))
 
     def _replace(self, name: str, text: str) -> None:
-        with files.replacing(self.path / name) as stream:
-            stream.write(text.encode())
+        files.write(self.path / name, text.encode())
 
 
 def _as_json(value: Any) -> str:

@@ -1,42 +1,67 @@
-"""What the two kinds of training have in common."""
+"""What training with and without a server have in common."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastkl.recipes import networks, sites
 from fastkl.recipes.config import Config
+from fastkl.recipes.memory_format import runs_channels_last
 from fastkl.recipes.sites import Sites
+from fastkl.recipes.task import Task
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run's settings, with the data and the initial model that they describe."""
+
     config: Config
     sites: Sites
     model_name: str
     model: nn.Module
     device: torch.device
     autocast: torch.dtype | None
+    memory_format: torch.memory_format
 
     @classmethod
     def of(cls, config: Config) -> "Job":
         device = _device(config.device)
         prepared = sites.prepare(config)
-        name = config.model or networks.default_name(prepared.classes)
-        model = networks.build(name, prepared.shape, prepared.classes, config.seed).to(device)
+        name = config.model or prepared.task.default_model
+        model = networks.build(name, prepared.shape, prepared.task, config.seed).to(device)
+        memory_format = torch.contiguous_format
+        if name in networks.BUILT_IN or runs_channels_last(model, prepared.shape, device):
+            memory_format = torch.channels_last
+            model.to(memory_format=memory_format)
         mixed = (
             config.mixed_precision and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         )
-        return cls(config, prepared, name, model, device, torch.bfloat16 if mixed else None)
+        autocast = torch.bfloat16 if mixed else None
+        logger.info("%s runs on %s, %s, %s", name, device, autocast or "no autocast", memory_format)
+        return cls(config, prepared, name, model, device, autocast, memory_format)
+
+    @property
+    def task(self) -> Task:
+        return self.sites.task
+
+    def preprocess(self, pixels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A training batch, in the model's memory format."""
+        return self.task.preprocess(pixels, targets, self.memory_format)
 
 
-class Outcome(NamedTuple):
+class TrainingResult(NamedTuple):
+    """What a finished training leaves for the run's folder."""
+
     model: nn.Module
-    facts: dict[str, Any]
+    summary: dict[str, Any]
+    """Goes into result.json, beside the last metrics."""
     alignments: dict[int, nn.Module]
     """By client, on the CPU."""
 
@@ -50,14 +75,18 @@ class Training(Protocol):
     def run(self) -> Iterator[None]:
         """Yields after each step that is left."""
 
-    def measure(self) -> dict[str, Any]: ...
+    def evaluate(self) -> dict[str, Any]:
+        """The metrics at this step."""
 
-    def save(self) -> None: ...
+    def save(self) -> None:
+        """Writes a checkpoint."""
 
-    def finish(self) -> Outcome: ...
+    def finish(self) -> TrainingResult:
+        """Disconnects, and gives the final model."""
 
 
 def rank() -> int:
+    """This process's rank under torchrun, and otherwise 0."""
     return int(os.environ.get("RANK", 0))
 
 

@@ -2,32 +2,34 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import fastkl
 from fastkl import topology
 from fastkl.graph import Graph
 
 
-class Rule(NamedTuple):
+class OptimizerChoice(NamedTuple):
+    """What a method's name stands for."""
+
     optimizer: Callable[..., Any]
-    lr: float
+    default_lr: float
 
 
 DECENTRALIZED = {
-    "CorrectedAdam": Rule(fastkl.CorrectedAdam, 0.01),
-    "KLAdam": Rule(fastkl.KLAdam, 0.01),
-    "KLAdam-natural": Rule(partial(fastkl.KLAdam, geometry="natural"), 0.01),
-    "EuclideanAdam": Rule(fastkl.EuclideanAdam, 0.005),
-    "QGM": Rule(fastkl.QGM, 0.1),
-    "GradientTracking": Rule(fastkl.GradientTracking, 0.05),
-    "GossipSGD": Rule(fastkl.GossipSGD, 0.05),
-    "SGP": Rule(fastkl.SGP, 0.05),
+    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.01),
+    "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01),
+    "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01),
+    "EuclideanAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
+    "QGM": OptimizerChoice(fastkl.QGM, 0.1),
+    "GradientTracking": OptimizerChoice(fastkl.GradientTracking, 0.05),
+    "GossipSGD": OptimizerChoice(fastkl.GossipSGD, 0.05),
+    "SGP": OptimizerChoice(fastkl.SGP, 0.05),
 }
 # On a graph of one client with all the data, these are torch's SGD and AdamW.
 CENTRALIZED = {
-    "CentralizedSGD": Rule(fastkl.GossipSGD, 0.05),
-    "CentralizedAdam": Rule(fastkl.EuclideanAdam, 0.005),
+    "CentralizedSGD": OptimizerChoice(fastkl.GossipSGD, 0.05),
+    "CentralizedAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
 }
 FEDERATED = "FedAlign", "FedAvg", "FedProx", "FedNova", "FedRDN", "SCAFFOLD"
 NAMES = *DECENTRALIZED, *CENTRALIZED, *FEDERATED
@@ -36,4 +38,10 @@ GRAPHS: dict[str, Callable[[int], Graph]] = {
     name: getattr(topology, name)
     for name in ("ring", "two_rings", "tree", "star", "complete", "exponential")
 }
-ORDERS: dict[str, int | str] = {"mean": 1, "variance": "variance", "both": 2, "three": 3, "four": 4}
+ORDERS: dict[str, Literal[1, "variance", 2, 3, 4]] = {
+    "mean": 1,
+    "variance": "variance",
+    "both": 2,
+    "three": 3,
+    "four": 4,
+}

@@ -11,6 +11,7 @@ from torch import nn
 
 from fastkl import models
 from fastkl.models.large import RESNET_DEPTHS
+from fastkl.recipes.task import Task
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 BUILT_IN: dict[str, Factory] = {
@@ -24,24 +25,20 @@ BATCHED = "cnn", "mlp"
 """Small enough that one pass over all clients beats a loop."""
 
 
-def default_name(classes: int) -> str:
-    return "cnn" if classes else "unet"
-
-
-def build(name: str, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
-    """`classes` is 0 for masks. A trial pass checks that the model suits the data."""
+def build(name: str, shape: tuple[int, ...], task: Task, seed: int) -> nn.Module:
+    """A trial pass checks that the model suits the data."""
     factory = BUILT_IN.get(name) or _imported(name)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            model = factory(shape, classes or 1)
+            model = factory(shape, task.outputs)
             with torch.no_grad():
                 found = tuple(model.eval()(torch.zeros(2, *shape)).shape)
         except (TypeError, RuntimeError, AttributeError) as error:
             raise ValueError(
-                f"{name}({shape}, {classes or 1}) must make a model for such images: {error}"
+                f"{name}({shape}, {task.outputs}) must make a model for such images: {error}"
             ) from error
-    if found != (expected := (2, classes) if classes else (2, 1, *shape[1:])):
+    if found != (expected := (2, *task.output_shape(shape))):
         raise ValueError(
             f"for two images {name} gives the shape {found}, but the data needs {expected}"
         )

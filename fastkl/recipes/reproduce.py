@@ -1,24 +1,21 @@
-"""Runs what a folder lacks of some experiments."""
+"""Plans the runs of some experiments, estimates their time, and runs them."""
 
 import contextlib
 import json
 import math
-import multiprocessing
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from fastkl import files
-from fastkl.recipes import experiments, scoring
-from fastkl.recipes.config import Config, known, parse
-from fastkl.recipes.folder import MOVABLE, RunFolder
+from fastkl.recipes import experiments, pool
+from fastkl.recipes.config import EXECUTION_SETTINGS, Config, known, parse
+from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.job import Job
-from fastkl.recipes.sites import model_inputs
-from fastkl.recipes.train import Watcher, train
+from fastkl.recipes.train import ProgressCallback, train
 
 FORMAT_VERSION = 1
 Runs = dict[Path, Config]
@@ -27,29 +24,33 @@ _OVERHEAD = 1.3
 _PER_SAMPLE_GRADIENTS = 3
 
 
-class Plan(NamedTuple):
+class ExperimentPlan(NamedTuple):
+    """The runs that some experiments need, by folder."""
+
     runs: Runs
     tables: dict[Path, dict[str, Any]]
     """For the report: which runs fill each cell of an experiment."""
 
     def save(self) -> None:
         for file, table in self.tables.items():
-            with files.replacing(file) as stream:
-                stream.write(json.dumps(table, indent=1).encode())
+            files.write(file, json.dumps(table, indent=1).encode())
+
+    def runs_of(self, methods: Collection[str]) -> Runs:
+        """The runs of those methods, or all if none is given."""
+        planned = dict.fromkeys(config.method for config in self.runs.values())
+        wanted = [known(method, planned) for method in methods] or planned
+        return {path: config for path, config in self.runs.items() if config.method in wanted}
 
 
-def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]) -> Plan:
+def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]) -> ExperimentPlan:
     """Every run that the experiments need.
 
     A run's folder is named after its settings, so experiments share the runs they have in common.
     """
-    known(scale, experiments.SCALES)
-    names = list(experiments.BY_NAME) if "all" in names else names
-    altered = {name: value for name, value in changes.items() if name not in MOVABLE}
+    altered = {name: value for name, value in changes.items() if name not in EXECUTION_SETTINGS}
     runs: Runs = {}
     tables = {}
-    for name in names:
-        experiment = experiments.BY_NAME[known(name, [*experiments.BY_NAME, "all"])](scale)
+    for name, experiment in experiments.select(names, scale).items():
         cells = []
         for cell in experiment.cells:
             configs = [_config(cell.settings, changes, seed) for seed in range(experiment.seeds)]
@@ -70,7 +71,7 @@ def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]
             **experiment._asdict(),
             **{"name": name, "scale": scale, "changes": altered, "cells": cells},
         }
-    return Plan(runs, tables)
+    return ExperimentPlan(runs, tables)
 
 
 def _config(settings: Mapping[str, Any], changes: Mapping[str, Any], seed: int) -> Config:
@@ -81,7 +82,7 @@ def _config(settings: Mapping[str, Any], changes: Mapping[str, Any], seed: int) 
 
 
 def estimate(runs: Runs, jobs: int) -> float:
-    """Seconds, roughly: from a few passes of each kind of model and batch."""
+    """Seconds, roughly: from a few uncompiled passes of each kind of model and batch."""
     per_epoch: dict[tuple[Any, ...], float] = {}
     total = 0.0
     for config in runs.values():
@@ -98,43 +99,29 @@ def estimate(runs: Runs, jobs: int) -> float:
 
 def _epoch_seconds(job: Job) -> float:
     images, size = job.sites.train[0].images, job.config.batch
-    batch = model_inputs(images, torch.arange(size) % len(images))
-    inputs, targets = (each.to(job.device) for each in batch)
+    batch = images.take(torch.arange(size) % len(images))
+    inputs, targets = job.preprocess(batch.pixels.to(job.device), batch.targets.to(job.device))
     fastest = math.inf
     for _ in range(3):
         start = time.perf_counter()
         with torch.autocast(job.device.type, job.autocast, enabled=job.autocast is not None):
-            loss = scoring.loss_for(job.sites.classes)(job.model(inputs), targets)
+            loss = job.task.loss(job.model(inputs), targets)
         loss.backward()
         loss.item()
         fastest = min(fastest, time.perf_counter() - start)
     return fastest * len(images) / size
 
 
-def run_all(runs: Runs, jobs: int, watch: Watcher) -> Iterator[Path]:
+def run_all(runs: Runs, jobs: int, watch: ProgressCallback) -> Iterator[Path]:
     """Yields each run's folder as it finishes."""
     if jobs == 1:
         for path, config in runs.items():
             train(config, RunFolder(path), watch)
             yield path
         return
-    context, threads = multiprocessing.get_context("spawn"), _threads_each(jobs)
-    pool = ProcessPoolExecutor(jobs, context, use_threads, (threads,))
-    try:
-        futures = {
-            pool.submit(train, config, RunFolder(path)): path for path, config in runs.items()
-        }
-        for future in as_completed(futures):
-            future.result()
-            yield futures[future]
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def use_threads(count: int) -> None:
-    torch.set_num_threads(count)
-    # Denormal second moments of dead units would slow a run severalfold.
-    torch.set_flush_denormal(True)
+    arguments = {path: (config, RunFolder(path)) for path, config in runs.items()}
+    finished = pool.run_in_processes(train, arguments, processes=jobs, threads=_threads_each(jobs))
+    yield from (path for path, _ in finished)
 
 
 def _threads_each(jobs: int) -> int:

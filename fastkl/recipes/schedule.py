@@ -18,5 +18,7 @@ def batch_indices(parts: Sequence[np.ndarray], steps: int, size: int, seed: int)
     return torch.from_numpy(np.stack([stream.reshape(steps, -1) for stream in streams], 1))
 
 
-def cosine(step: int, steps: int) -> float:
-    return (1 + math.cos(math.pi * step / steps)) / 2
+def lr_factor(step: int, steps: int, warmup: float = 0.0) -> float:
+    """A cosine from 1 to 0, times a linear ramp over the first `warmup` share of the steps."""
+    cosine = (1 + math.cos(math.pi * step / steps)) / 2
+    return cosine * min(1, (step + 1) / (warmup * steps)) if warmup else cosine

@@ -1,6 +1,7 @@
-"""A run's data: held once, with each client's share as indices into it."""
+"""A run's data: held once, with each client's part as indices into it."""
 
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,63 +18,48 @@ from fastkl.data.imageset import as_floats
 from fastkl.data.listing import TEST_SHARE
 from fastkl.data.loading import load_splits
 from fastkl.recipes.config import Config
+from fastkl.recipes.task import Task, task_for
 
-CENTRE, SPREAD = 0.5, 0.25
-"""Models see (pixel − CENTRE) / SPREAD. These are fixed, since statistics would leak."""
-_OFFSET = torch.tensor(-CENTRE / SPREAD)
-_AREA_GROUPS = 8
+logger = logging.getLogger(__name__)
+
 _PIECE = 256
 
 
-class Share(Dataset[tuple[Tensor, Tensor]]):
-    def __init__(self, images: ImageSet, indices: np.ndarray) -> None:
-        self.images, self.indices = images, torch.from_numpy(indices)
+class ClientDataset(Dataset[tuple[Tensor, Tensor]]):
+    """One client's samples of a split, preprocessed for the model."""
+
+    def __init__(self, images: ImageSet, indices: np.ndarray, task: Task) -> None:
+        self.images, self.indices, self.task = images, torch.from_numpy(indices), task
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
-        return model_inputs(self.images, self.indices[index])
-
-    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, Tensor]]:
-        inputs, targets = self[indices]
-        return list(zip(inputs.unbind(), targets.unbind(), strict=True))
-
-
-def model_inputs(images: ImageSet, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`indices` may have any shape."""
-    pixels = images.pixels.index_select(0, indices.flatten()).view(
-        *indices.shape, *images.pixels.shape[1:]
-    )
-    white = 255 if pixels.dtype == torch.uint8 else 1
-    inputs, targets = pixels.float(), images.targets[indices]
-    # One pass, in place: this runs in every step.
-    torch.add(_OFFSET, inputs, alpha=1 / (white * SPREAD), out=inputs)
-    return inputs, targets if images.classes else targets.float()
+        indices, pixels = self.indices[index], self.images.pixels
+        # index_select is several times as fast as indexing.
+        chosen = pixels.index_select(0, indices.flatten()).view(*indices.shape, *pixels.shape[1:])
+        return self.task.preprocess(chosen, self.images.targets[indices])
 
 
 @dataclass(frozen=True)
 class Sites:
+    """Every client's name, training samples and test samples."""
+
+    task: Task
     names: Sequence[str]
-    train: list[Share]
-    test: list[Share]
-    """Each client's have its mix of classes, and its corruptions."""
+    train: list[ClientDataset]
+    test: list[ClientDataset]
+    """A client's test images have its mix of classes, and its corruptions."""
     groups: np.ndarray
-    """Each training sample's class, or for masks its quantile of marked area."""
+    """Each training sample's group, as the task gives it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.train[0].images.pixels.shape[1:])
 
-    @property
-    def classes(self) -> int:
-        """0 for masks."""
-        return len(self.train[0].images.classes)
-
     def description(self) -> dict[str, Any]:
         """What a run's folder keeps."""
-        areas = [f"area {group + 1}" for group in range(_AREA_GROUPS)]
-        labels = list(self.train[0].images.classes) or areas
+        labels = self.task.group_names
         clients = [
             {
                 "name": name,
@@ -89,10 +75,12 @@ class Sites:
 
 
 def prepare(config: Config) -> Sites:
+    """Loads the data, shares it out among the clients, and corrupts it as the settings say."""
     train, test = _splits(config.data, config.root, config.size, config.samples, config.validation)
     if not len(test):
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
-    groups, test_groups = _groups(train, train), _groups(test, train)
+    task = task_for(train)
+    groups, test_groups = (task.groups(each.targets, train.targets) for each in (train, test))
     if train.sites is not None and test.sites is not None:
         names = list(train.site_names)
         parts, test_parts = (
@@ -111,8 +99,13 @@ def prepare(config: Config) -> Sites:
             f"jpeg_clients is {config.jpeg_clients}, but there are {len(names)} clients"
         )
     train, test = _corrupted(train, parts, config, 0), _corrupted(test, test_parts, config, 1)
+    logger.info("%d training and %d test images, at %d clients", len(train), len(test), len(names))
     return Sites(
-        names, [Share(train, p) for p in parts], [Share(test, p) for p in test_parts], groups
+        task,
+        names,
+        [ClientDataset(train, part, task) for part in parts],
+        [ClientDataset(test, part, task) for part in test_parts],
+        groups,
     )
 
 
@@ -137,13 +130,6 @@ def _splits(
 
 def _shuffled(images: ImageSet) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).permutation(len(images)))
-
-
-def _groups(images: ImageSet, train: ImageSet) -> np.ndarray:
-    if images.classes:
-        return images.targets.numpy()
-    areas, basis = (np.count_nonzero(each.targets.numpy(), (1, 2, 3)) for each in (images, train))
-    return np.searchsorted(np.quantile(basis, np.arange(1, _AREA_GROUPS) / _AREA_GROUPS), areas)
 
 
 def _matching(

@@ -8,8 +8,9 @@ import torch
 
 from fastkl.recipes import experiments, networks, reproduce
 from fastkl.recipes.report import results
+from fastkl.recipes.task import Classification, Segmentation
 from tests.data.formats import write_classes
-from tests.recipes.command import fails, succeeds
+from tests.recipes.command import fails, fastkl, succeeds
 
 
 class Page(HTMLParser):
@@ -69,18 +70,58 @@ def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(t
     plan = reproduce.plan(["all"], "paper", tmp_path, {})
     plan.save()
     ours = {
-        (c.data, c.model, c.batch, c.epochs, c.weight_decay, c.lr)
+        (c.data, c.model, c.client_count, c.batch, c.epochs, c.weight_decay, c.lr)
         for c in plan.runs.values()
         if c.method == "KLAdam"
     }
     assert ours == {
-        ("cifar100", "resnet50", 128, 250, 5e-4, 0.01),
-        ("cifar100", "resnet50", 128, 1, 5e-4, 0.01),
-        ("kvasir-seg", None, 16, 100, 1e-4, 0.005),
+        ("cifar100", "resnet50", 8, 16, 250, 5e-4, 0.01),
+        ("cifar100", "resnet50", 16, 8, 250, 5e-4, 0.01),
+        ("cifar100", "resnet50", 8, 16, 1, 5e-4, 0.01),
+        ("kvasir-seg", None, 8, 2, 100, 1e-4, 0.005),
     }
+    pooled = {(c.data, c.batch) for c in plan.runs.values() if c.method == "CentralizedSGD"}
+    assert pooled == {("cifar100", 128), ("kvasir-seg", 16)}
+    skews = [
+        {(c.alpha, c.imbalance) for c in reproduce.plan(names, "paper", tmp_path, {}).runs.values()}
+        for names in (["label-skew", "imbalance"], ["16-clients"])
+    ]
+    assert skews[0] == skews[1] == {(1, 1), (0.1, 1), (0.01, 1), (0.1, 0.5), (0.1, 0.02)}
     succeeds("report", tmp_path)
     assert "paper 54.39" in Page(tmp_path / "report.html").text
     assert {(line["mean"], line["runs"]) for line in lines(tmp_path)} == {("", "0")}
+
+
+def test_the_medium_scale_is_four_runs_of_one_size(tmp_path):
+    runs = reproduce.plan(["all"], "medium", tmp_path, {}).runs.values()
+    assert [c.method for c in runs] == ["CentralizedAdam", "CorrectedAdam", "KLAdam", "QGM"]
+    assert [c.batch for c in runs] == [256, 32, 32, 32]
+    assert {(c.data, c.samples, c.size, c.model, c.epochs, c.augment, c.compile) for c in runs} == {
+        ("cifar100", None, None, "resnet18", 20, True, True)
+    }
+    message = fails("reproduce", "label-skew", "rho", "--scale=medium", "--out", tmp_path)
+    assert "rho has no medium scale" in message
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_medium_scale_runs_a_method_at_a_time_on_a_small_model(tmp_path):
+    write_classes(tmp_path / "images")
+    command = "reproduce", "--scale=medium", "--no-compile", "--model=mlp", "--data=classes"
+    command += "--root", tmp_path / "images", "--out", tmp_path / "runs"
+    assert "0 of 1 runs are finished" in succeeds(*command, "--method=QGM")
+    assert "1 of 4 runs are finished" in succeeds(*command)
+    assert "The nearest is 'KLAdam'" in fails(*command, "--method=kladam")
+    succeeds("report", tmp_path / "runs")
+    assert [line["runs"] for line in lines(tmp_path / "runs") if line["client"] == "all"] == [
+        "1"
+    ] * 4
+
+
+def test_the_log_of_other_processes_is_shown(tmp_path):
+    write_classes(tmp_path / "images")
+    command = "reproduce", "graphs", "--scale=smoke", "--method=QGM", "--jobs=2", "--data=classes"
+    log = fastkl("-v", *command, "--root", tmp_path / "images", "--out", tmp_path / "runs").stderr
+    assert log.count("is finished after") == 2
 
 
 def test_the_best_and_worst_of_five_are_dropped_and_reversals_found(tmp_path):
@@ -149,12 +190,17 @@ def activation_bytes(model, shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "classes"), [("16-clients", (3, 32, 32), 100), ("kvasir", (3, 256, 256), 0)]
+    ("name", "shape", "task"),
+    [
+        ("16-clients", (3, 32, 32), Classification(tuple(map(str, range(100))))),
+        ("kvasir", (3, 256, 256), Segmentation()),
+    ],
 )
-def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, shape, classes, tmp_path):
+def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, shape, task, tmp_path):
     config = next(iter(reproduce.plan([name], "paper", tmp_path, {}).runs.values()))
-    model = networks.build(config.model or "unet", shape, classes, 0)
+    model = networks.build(config.model or "unet", shape, task, 0)
     # CorrectedAdam holds the most: weights, gradient, four state vectors and four of messages.
     vectors = 10 * config.client_count + 10
     held = vectors * sum(param.nbytes for param in model.parameters())
-    assert held + config.batch * activation_bytes(model, shape) < 22e9
+    # Compiled, all the clients' passes run at once.
+    assert held + config.client_count * config.batch * activation_bytes(model, shape) < 22e9

@@ -11,17 +11,26 @@ import safetensors.torch
 import torch
 
 from fastkl import federated, models
+from fastkl.comm import DivergenceError, PeerError
 from fastkl.recipes import sites
 from fastkl.recipes.config import parse
 from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.job import Job
+from fastkl.recipes.loop import TrainingLoop
 from fastkl.recipes.train import train
 from tests.comm.ranks import torchrun
 from tests.data.formats import write_classes, write_masks
-from tests.recipes.command import fails, succeeds
+from tests.recipes.command import fails, fastkl, succeeds
 
 GOSSIP = {"clients": 3, "batch_size": 4, "epochs": 6, "evaluations": 4}
 SERVER = {"clients": 3, "method": "FedAlign", "rounds": 4}
+CONVOLUTIONS = """
+from torch import nn
+
+def network(shape, classes):
+    layers = nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(144, classes)
+    return nn.Sequential(*layers)
+"""
 
 
 @pytest.fixture
@@ -71,7 +80,9 @@ def test_a_private_run_prints_its_guarantee_and_saves_alignments(own, tmp_path):
     assert len(list((tmp_path / "run").rglob("ledger.pt"))) == 3
 
 
-@pytest.mark.parametrize("settings", [GOSSIP, {**GOSSIP, "method": "KLAdam"}, SERVER])
+@pytest.mark.parametrize(
+    "settings", [GOSSIP, {**GOSSIP, "method": "KLAdam", "augment": True, "warmup": 0.5}, SERVER]
+)
 def test_an_interrupted_run_resumes_exactly(settings, own, tmp_path):
     config = parse(own | settings)
     whole, broken = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "broken")
@@ -119,11 +130,14 @@ def test_changed_images_are_not_resumed_on(own, tmp_path):
         train(config, folder)
 
 
-@pytest.mark.parametrize("settings", [{**GOSSIP, "model": "mine:network"}, SERVER])
+@pytest.mark.parametrize(
+    "settings", [{**GOSSIP, "model": "mine:network"}, {**SERVER, "model": "mine:network"}]
+)
 def test_torchrun_gives_the_simulations_model(settings, own, tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text("from fastkl.models import mlp as network\n")
+    (tmp_path / "mine.py").write_text(CONVOLUTIONS)
     monkeypatch.syspath_prepend(tmp_path)
-    arguments = "train", *flags(own | settings | {"clients": 2})
+    (tmp_path / "run.toml").write_text("" if "rounds" in settings else "augment = true")
+    arguments = "train", "run.toml", *flags(own | settings | {"clients": 2})
     succeeds(*arguments, "--out=simulated")
     torchrun(tmp_path, "--nproc-per-node=2", "-m", "fastkl", *arguments, "--out=launched")
     torch.testing.assert_close(model_in(tmp_path / "launched"), model_in(tmp_path / "simulated"))
@@ -149,6 +163,30 @@ def test_real_sites_with_masks(length, tmp_path):
 
 def test_a_run_that_diverges_says_so(own):
     assert "diverged" in fails("train", *flags(own | GOSSIP), "--method=GossipSGD", "--lr=1e30")
+
+
+@pytest.mark.parametrize("kind", [DivergenceError, PeerError])
+def test_divergence_is_told_by_its_type(kind, own, tmp_path, monkeypatch):
+    def fail(*_):
+        raise kind("it blew up" if kind is DivergenceError else "a name with not finite in it")
+
+    monkeypatch.setattr(TrainingLoop, "step", fail)
+    message = fails("train", *flags(own | GOSSIP), "--out=run")
+    assert ("diverged" in message) == RunFolder(tmp_path / "run").finished
+    assert ("diverged" in message) == (kind is DivergenceError)
+
+
+def test_the_log_is_shown_only_when_asked_for(own):
+    arguments = "train", *flags(own | GOSSIP)
+    assert "starts at step 0 of 16" in fastkl("--verbose", *arguments, "--out=a").stderr
+    assert fastkl(*arguments, "--out=b").stderr == ""
+
+
+def test_folder_names_are_those_of_the_first_release():
+    settings = {"data": "cifar100", "model": "resnet18", "samples": 2000, "epochs": 1}
+    assert parse(settings).folder_name == "cifar100-CorrectedAdam-687a854531"
+    assert parse(settings | {"compile": True}).folder_name == parse(settings).folder_name
+    assert parse(settings | {"augment": True}).folder_name != parse(settings).folder_name
 
 
 def test_data_is_held_once_and_corrupted_by_client(own):
@@ -185,6 +223,10 @@ def test_a_clients_test_images_have_its_classes(own):
         ("method = 'FedAvg'\nprivacy = 'record'", "needs epsilon"),
         ("model = 'absent:network'", "can't import the model"),
         ("model = 'small-unet'", "but the data needs (2, 2)"),
+        ("method = 'FedAvg'\ncompile = true", "compile is for CorrectedAdam"),
+        ("method = 'SCAFFOLD'\naugment = true", "and not for SCAFFOLD"),
+        ("method = 'FedAvg'\nwarmup = 0.1", "warmup is for CorrectedAdam"),
+        ("warmup = 100", "warmup: it should be less than 1"),
         ("clients = 100", "too few for 100 clients"),
         ("graph = 'exponential'", "CorrectedAdam is stable only"),
         ("method = 'FedRDN'\nprivacy = 'record'\nepsilon = 1", "shares exact statistics"),

@@ -7,15 +7,15 @@ different gamma and contrast at each site, and the experiment on privacy.
 from collections.abc import Callable
 
 from fastkl.recipes import methods
-from fastkl.recipes.experiments.table import Cell, Experiment, Settings
+from fastkl.recipes.experiments.table import Cell, Experiment, RunSettings
 
-_SCALES: dict[str, Settings] = {
+_SCALES: dict[str, RunSettings] = {
     "smoke": {"size": 8, "samples": 100, "rounds": 2, "evaluations": 2},
     "small": {"size": 16, "samples": 4000, "rounds": 10, "evaluations": 5},
     "paper": {"rounds": 100, "evaluations": 20},
 }
 _DATA = {"cifar10": "CIFAR-10", "mnist": "MNIST"}
-_SHIFTS: dict[str, Settings] = {
+_SHIFTS: dict[str, RunSettings] = {
     "β = 0.05": {"noise": 0.05},
     "β = 0.1": {"noise": 0.1},
     "site shift": {"site_shift": 1.0},
@@ -78,11 +78,11 @@ def rho(scale: str) -> Experiment:
 def privacy(scale: str) -> Experiment:
     # Larger sites and batches than the paper's, as DP-SGD needs. Rates and clips were tuned for
     # FedAvg on validation images, at ε = 3 for a record and ε = 50 for a client.
-    common: Settings = {"batch_size": 100, "evaluations": 2}
+    common: RunSettings = {"batch_size": 100, "evaluations": 2}
     if scale == "small":
         common["samples"] = 10_000
     uploads = {"lr": 0.05, "clip": 1.0, "secure": True}
-    levels: dict[str, Settings] = {
+    levels: dict[str, RunSettings] = {
         "no privacy": {"lr": 0.1},
         **{
             f"record, ε = {e:g}": {"privacy": "record", "epsilon": e, "lr": 0.4}

@@ -1,25 +1,30 @@
-"""The experiments of KL-barycentric gossip. Published figures are from summaries of the paper."""
+"""The experiments of KL-barycentric gossip. Published figures are from summaries of the paper.
+
+The authors' code is at https://github.com/x-lu/Beyond-euclidean-gossip. We have not read it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from fastkl.recipes.experiments.table import Cell, Experiment, Settings
+from fastkl.recipes.experiments.table import Cell, Experiment, RunSettings
 
 _PAPERS_METHODS = "GossipSGD", "SGP", "GradientTracking", "QGM", "EuclideanAdam", "KLAdam"
 _METHODS = *_PAPERS_METHODS, "CorrectedAdam"
 _CENTRALIZED = "CentralizedSGD"
 _SEEDS = {"smoke": 1, "small": 2, "paper": 3}
 
-_CIFAR: dict[str, Settings] = {
-    "smoke": {"size": 8, "samples": 160, "batch_size": 4, "epochs": 1, "evaluations": 2},
-    "small": {"size": 16, "batch_size": 16, "epochs": 2, "evaluations": 5},
+# Here batch_size counts a step's images over all the clients.
+_CIFAR: dict[str, RunSettings] = {
+    "smoke": {"size": 8, "samples": 160, "batch_size": 32, "epochs": 1, "evaluations": 2},
+    "small": {"size": 16, "batch_size": 128, "epochs": 2, "evaluations": 5},
     "paper": {
         "model": "resnet50", "batch_size": 128, "epochs": 250, "weight_decay": 5e-4,
         "evaluations": 50,
     },
 }  # fmt: skip
-_KVASIR: dict[str, Settings] = {
-    "smoke": {"model": "small-unet", "size": 16, "samples": 32, "batch_size": 2, "epochs": 1},
-    "small": {"model": "small-unet", "size": 32, "batch_size": 4, "epochs": 15},
+_KVASIR: dict[str, RunSettings] = {
+    "smoke": {"model": "small-unet", "size": 16, "samples": 32, "batch_size": 16, "epochs": 1},
+    "small": {"model": "small-unet", "size": 32, "batch_size": 32, "epochs": 15},
     "paper": {"size": 256, "batch_size": 16, "epochs": 100, "evaluations": 20},
 }
 
@@ -40,32 +45,43 @@ _SMALL_LR = {
     "kvasir": (0.025, 0.025, 0.05, 0.14, 0.0035, 0.005, 0.014, 0.025),
 }
 
+# On an H100, a step of 256 images took 12 ms in a prototype of the compiled loop. That makes 50 s
+# for 20 epochs, which leaves about a minute for compiling, scoring and checkpoints.
+_MEDIUM: RunSettings = {
+    "data": "cifar100", "model": "resnet18", "epochs": 20, "weight_decay": 5e-4, "augment": True,
+    "warmup": 0.03, "compile": True, "evaluations": 4,
+}  # fmt: skip
+_MEDIUM_BATCH = 256
+# Untuned. The centralized rate worked once on this network, and each of the others was the best
+# of at most three on a much smaller ResNet.
+_MEDIUM_LR = {"CorrectedAdam": 0.0015, "KLAdam": 0.01, "QGM": 0.1}
+_MEDIUM_CENTRALIZED_LR = 0.002
+
+_AT_ALPHA_001 = 10.77, 8.89, 28.61, 40.85, 35.18, 54.39
+
 
 def _row(
     label: str,
     scale: str,
     tuned_on: str,
     published: Mapping[str, Mapping[str, float]],
-    **setting: object,
+    **setting: Any,
 ) -> list[Cell]:
-    base: Settings = {"data": "cifar100", **_CIFAR[scale]}
+    base: RunSettings = {"data": "cifar100", **_CIFAR[scale]}
     if tuned_on == "kvasir":
         base = {"data": "kvasir-seg", "weight_decay": 1e-4, **_KVASIR[scale]}
     *rates, pooled_rate = _PAPER_LR[base["data"]] if scale == "paper" else _SMALL_LR[tuned_on]
-    # Below the paper's scale, every run sees the same number of samples a step.
-    batch = base["batch_size"] * (1 if scale == "paper" else 8)
-    if scale != "paper" and setting.get("clients") == 16:
-        setting["batch_size"] = batch // 16
+    per_client = base["batch_size"] // setting.get("clients", 8)
     cells = [
         Cell(
             label,
             method,
-            {**base, **setting, "method": method, "lr": lr},
+            {**base, **setting, "method": method, "lr": lr, "batch_size": per_client},
             published.get(method, {}),
         )
         for method, lr in zip(_METHODS, rates, strict=True)
     ]
-    pooled = {**base, "method": _CENTRALIZED, "lr": pooled_rate, "batch_size": batch}
+    pooled = {**base, "method": _CENTRALIZED, "lr": pooled_rate}
     if "jpeg_clients" in setting:
         pooled |= setting
     return [*cells, Cell(label, _CENTRALIZED, pooled, published.get(_CENTRALIZED, {}))]
@@ -80,7 +96,7 @@ def label_skew(scale: str) -> Experiment:
     rows = (
         (1.0, "IID", (21.23, 14.79, 40.08, 54.32, 53.72, 60.10)),
         (0.1, "imbalanced", (16.98, 12.05, 27.73, 49.10, 46.72, 57.55)),
-        (0.01, "8-ring", (10.77, 8.89, 28.61, 40.85, 35.18, 54.39)),
+        (0.01, "8-ring", _AT_ALPHA_001),
     )
     cells = [
         cell
@@ -88,6 +104,18 @@ def label_skew(scale: str) -> Experiment:
         for cell in _row(f"α = {alpha:g}", scale, tuned_on, _accuracies(published), alpha=alpha)
     ]
     return Experiment("Label skew, on a ring of 8", cells, _SEEDS[scale])
+
+
+def label_skew_at_medium() -> Experiment:
+    row, published = "α = 0.01", _accuracies(_AT_ALPHA_001)
+    pooled = {"method": "CentralizedAdam", "lr": _MEDIUM_CENTRALIZED_LR}
+    cells = [Cell(row, "CentralizedAdam", {**_MEDIUM, **pooled, "batch_size": _MEDIUM_BATCH})]
+    skewed = {**_MEDIUM, "alpha": 0.01, "batch_size": _MEDIUM_BATCH // 8}
+    cells += [
+        Cell(row, method, {**skewed, "method": method, "lr": lr}, published.get(method, {}))
+        for method, lr in _MEDIUM_LR.items()
+    ]
+    return Experiment("Label skew with a ResNet-18, on a ring of 8", cells, 1)
 
 
 def imbalance(scale: str) -> Experiment:
@@ -107,8 +135,18 @@ def imbalance(scale: str) -> Experiment:
 
 def sixteen_clients(scale: str) -> Experiment:
     published = _accuracies((None, None, None, 34.73, None, 42.09))
-    cells = _row("16 clients", scale, "16-ring", published, alpha=0.01, clients=16)
-    return Experiment("A ring of 16, at α = 0.01", cells, _SEEDS[scale])
+    if scale != "paper":
+        cells = _row("16 clients", scale, "16-ring", published, alpha=0.01, clients=16)
+        return Experiment("A ring of 16, at α = 0.01", cells, _SEEDS[scale])
+    rows: dict[str, RunSettings] = {
+        **{f"α = {alpha:g}": {"alpha": alpha} for alpha in (1.0, 0.1, 0.01)},
+        **{f"α = 0.1, δ = {share}": {"alpha": 0.1, "imbalance": share} for share in (0.5, 0.02)},
+    }
+    cells = []
+    for row, setting in rows.items():
+        figures = published if setting["alpha"] == 0.01 else _accuracies()
+        cells += _row(row, scale, "16-ring", figures, clients=16, **setting)
+    return Experiment("Label skew and one small client, on a ring of 16", cells, _SEEDS[scale])
 
 
 def graphs(scale: str) -> Experiment:
@@ -154,3 +192,4 @@ EXPERIMENTS: dict[str, Callable[[str], Experiment]] = {
     "graphs": graphs,
     "costs": costs,
 }
+AT_MEDIUM: dict[str, Callable[[], Experiment]] = {"label-skew": label_skew_at_medium}

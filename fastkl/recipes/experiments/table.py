@@ -3,19 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-SCALES = "smoke", "small", "paper"
-Settings = dict[str, Any]
+SCALES = "smoke", "small", "medium", "paper"
+RunSettings = dict[str, Any]
 
 
 class Cell(NamedTuple):
+    """One entry of an experiment's table: the settings of its runs, which differ by seed."""
+
     row: str
     column: str
-    settings: Settings
+    settings: RunSettings
     published: Mapping[str, float] = {}
     """By metric."""
 
 
 class Experiment(NamedTuple):
+    """A table of runs."""
+
     title: str
     cells: Sequence[Cell]
     seeds: int

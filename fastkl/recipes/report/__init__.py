@@ -7,10 +7,10 @@ from fastkl.recipes.report import page, results, spreadsheet
 
 
 def write(runs: Path, out: Path) -> tuple[Path, Path]:
+    """Writes both into `out`, and returns their paths."""
     tables = results.collect(runs)
     contents = {out / "report.html": page.html(tables), out / "report.csv": spreadsheet.csv(tables)}
     for file, content in contents.items():
-        with files.replacing(file) as stream:
-            stream.write(content)
+        files.write(file, content)
     html, csv = contents
     return html, csv

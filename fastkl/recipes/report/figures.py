@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fastkl.graph import Graph
-from fastkl.recipes.report.results import METRICS, Cell, Run, Table
+from fastkl.recipes.report.results import METRICS, ResultCell, ResultTable, SavedRun
 
 # Users' names stay text, dollar signs and all.
 STYLE: Any = {
@@ -32,7 +32,7 @@ _MOST_LABELS = 20
 _DASHES = {"SGP": ":", "CentralizedSGD": "--", "CentralizedAdam": "--"}
 
 
-def curves(table: Table, metric: str) -> bytes | None:
+def curves(table: ResultTable, metric: str) -> bytes | None:
     """A panel for each row, with each method's mean over its runs."""
     series = {key: _series(cell, metric) for key, cell in table.cells.items()}
     rows = [row for row in table.rows if any(series.get((row, c)) for c in table.columns)]
@@ -63,7 +63,7 @@ def curves(table: Table, metric: str) -> bytes | None:
     return _png(figure)
 
 
-def _series(cell: Cell, metric: str) -> dict[float, float]:
+def _series(cell: ResultCell, metric: str) -> dict[float, float]:
     values = defaultdict(list)
     for run in cell.runs:
         for line in run.folder.metrics():
@@ -115,7 +115,7 @@ def network(graph: Graph) -> bytes:
     return _png(figure)
 
 
-def segmentations(runs: Mapping[str, Run]) -> bytes | None:
+def segmentations(runs: Mapping[str, SavedRun]) -> bytes | None:
     files = {name: run.folder.path / "samples.safetensors" for name, run in runs.items()}
     samples = {name: safetensors.numpy.load_file(f) for name, f in files.items() if f.exists()}
     if not samples:
@@ -140,7 +140,7 @@ def _outline(axes: Axes, mask: np.ndarray, colour: str) -> None:
         axes.contour(mask, [0.5], colors=colour, linewidths=1.2)
 
 
-def against_epsilon(table: Table, metric: str) -> bytes | None:
+def against_epsilon(table: ResultTable, metric: str) -> bytes | None:
     """The runs that protect a record, each method as a line."""
     figure = Figure((6.5, 3.4), layout="constrained")
     axes = figure.subplots()

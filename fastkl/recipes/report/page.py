@@ -8,17 +8,19 @@ import jinja2
 
 from fastkl.recipes import methods
 from fastkl.recipes.report import figures
-from fastkl.recipes.report.results import METRICS, SCORES, Table
+from fastkl.recipes.report.results import METRICS, SCORES, ResultTable
 
 _MOST_DRAWN = 200
 
 
 class Picture(NamedTuple):
+    """A captioned image, which is None if there was nothing to draw."""
+
     caption: str
     png: bytes | None
 
 
-def html(tables: Sequence[Table]) -> bytes:
+def html(tables: Sequence[ResultTable]) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -33,7 +35,7 @@ def html(tables: Sequence[Table]) -> bytes:
     return template.render(sections=sections, METRICS=METRICS, SCORES=SCORES).encode()
 
 
-def _pictures(table: Table) -> Iterator[Picture]:
+def _pictures(table: ResultTable) -> Iterator[Picture]:
     score = next((metric for metric in table.metrics if metric in SCORES), None)
     if score is None:
         return

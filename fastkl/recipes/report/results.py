@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from fastkl import files
 from fastkl.recipes import experiments, reproduce
-from fastkl.recipes.config import Config
-from fastkl.recipes.folder import MOVABLE, RunFolder
+from fastkl.recipes.config import EXECUTION_SETTINGS, Config
+from fastkl.recipes.folder import RunFolder
 
 
 class Metric(NamedTuple):
+    """How a metric is shown."""
+
     label: str
     digits: int
 
@@ -33,10 +35,12 @@ METRICS = {
     "vectors_sent": Metric("Vectors sent to each neighbour in a round", 2),
     "step_ms": Metric("An optimizer step (ms)", 2),
 }
-_OF_THE_METHOD = "method", "lr", "mu", "align", "rho", "gossip_every", "batch_size"
+_OF_THE_METHOD = "method", "lr", "mu", "align", "rho", "gossip_every", "batch_size", "warmup"
 
 
-class Run:
+class SavedRun:
+    """A run's folder, whose files are read when first needed."""
+
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
 
@@ -50,30 +54,34 @@ class Run:
         return self.folder.read("result.json")
 
 
-class Figure(NamedTuple):
+class Average(NamedTuple):
+    """A metric's mean and standard deviation over runs."""
+
     mean: float
     deviation: float | None
     runs: int
 
 
 @dataclass
-class Cell:
-    planned: list[Run]
+class ResultCell:
+    """The runs of one setting and method, which differ by seed."""
+
+    planned: list[SavedRun]
     trimmed: bool
     published: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SavedRun]:
         return [run for run in self.planned if run.folder.finished]
 
     @property
     def diverged(self) -> int:
         return sum(bool(run.result.get("diverged")) for run in self.runs)
 
-    def figure(self, metric: str) -> Figure | None:
+    def figure(self, metric: str) -> Average | None:
         return self._summary([run.result.get(metric) for run in self.runs])
 
-    def per_client(self) -> Iterator[tuple[str, str, Figure]]:
+    def per_client(self) -> Iterator[tuple[str, str, Average]]:
         """Each client's name, with each of its scores."""
         for client, name in enumerate(self._client_names):
             for metric in SCORES:
@@ -86,21 +94,23 @@ class Cell:
         clients = self.runs[0].folder.read("partition.json")["clients"] if self.runs else []
         return [client["name"] for client in clients]
 
-    def _summary(self, found: Sequence[float | None]) -> Figure | None:
+    def _summary(self, found: Sequence[float | None]) -> Average | None:
         values = sorted(value for value in found if value is not None)
         if not values:
             return None
         kept = values[1:-1] if self.trimmed and len(values) >= 5 else values
         deviation = statistics.stdev(kept) if len(kept) > 1 else None
-        return Figure(statistics.fmean(kept), deviation, len(values))
+        return Average(statistics.fmean(kept), deviation, len(values))
 
 
 @dataclass
-class Table:
+class ResultTable:
+    """An experiment's cells by row and column, or the single runs on one data set."""
+
     name: str
     title: str
     scale: str
-    cells: dict[tuple[str, str], Cell]
+    cells: dict[tuple[str, str], ResultCell]
     shown: Sequence[str] = ()
     changes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -113,7 +123,7 @@ class Table:
         return list(dict.fromkeys(column for _, column in self.cells))
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SavedRun]:
         return [run for cell in self.cells.values() for run in cell.runs]
 
     @property
@@ -130,7 +140,7 @@ class Table:
     def common_settings(self) -> dict[str, Any]:
         first, *others = (run.config.changed() for run in self.runs)
         shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
-        return {k: v for k, v in shared.items() if k not in MOVABLE}
+        return {k: v for k, v in shared.items() if k not in EXECUTION_SETTINGS}
 
     @property
     def guarantees(self) -> list[str]:
@@ -141,16 +151,16 @@ class Table:
         having = {column for (_, column), cell in self.cells.items() if cell.figure(metric)}
         return [c for c in self.columns if c in having or metric in (*SCORES, *self.shown)]
 
-    def per_client(self, row: str, metric: str) -> dict[str, dict[str, Figure]]:
+    def per_client(self, row: str, metric: str) -> dict[str, dict[str, Average]]:
         """By client and column."""
-        scores: dict[str, dict[str, Figure]] = defaultdict(dict)
+        scores: dict[str, dict[str, Average]] = defaultdict(dict)
         for column, cell in self.in_row(row).items():
             for client, its_metric, figure in cell.per_client():
                 if its_metric == metric:
                     scores[client][column] = figure
         return scores
 
-    def in_row(self, row: str) -> dict[str, Cell]:
+    def in_row(self, row: str) -> dict[str, ResultCell]:
         return {column: cell for (its_row, column), cell in self.cells.items() if its_row == row}
 
     def orderings(self, row: str, metric: str) -> tuple[int, list[tuple[str, str]]]:
@@ -164,14 +174,16 @@ class Table:
         return len(ranked), [(a[2], b[2]) for a, b in ranked if a[1] <= b[1]]
 
 
-def collect(root: Path) -> list[Table]:
+def collect(root: Path) -> list[ResultTable]:
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder {root}")
     tables = [_experiment(file) for file in sorted(root.rglob("*.experiment.json"))]
     order = list(experiments.BY_NAME)
     tables.sort(key=lambda table: order.index(table.name) if table.name in order else len(order))
     used = {run.folder.path for table in tables for run in table.runs}
-    runs = [Run(file.parent) for file in sorted(root.rglob("run.json")) if file.parent not in used]
+    runs = [
+        SavedRun(file.parent) for file in sorted(root.rglob("run.json")) if file.parent not in used
+    ]
     tables += _of_single_runs([run for run in runs if run.folder.finished])
     if not tables:
         raise FileNotFoundError(
@@ -180,31 +192,36 @@ def collect(root: Path) -> list[Table]:
     return tables
 
 
-def _experiment(file: Path) -> Table:
+def _experiment(file: Path) -> ResultTable:
     plan = json.loads(file.read_bytes())
     files.require_format(file, plan, reproduce.FORMAT_VERSION)
     cells = {
-        (cell["row"], cell["column"]): Cell(
-            [Run(file.parent / run) for run in cell["runs"]], plan["trimmed"], cell["published"]
+        (cell["row"], cell["column"]): ResultCell(
+            [SavedRun(file.parent / run) for run in cell["runs"]],
+            plan["trimmed"],
+            cell["published"],
         )
         for cell in plan["cells"]
     }
-    return Table(
+    return ResultTable(
         plan["name"], plan["title"], plan["scale"], cells, plan["metrics"], plan["changes"]
     )
 
 
-def _of_single_runs(runs: Sequence[Run]) -> Iterator[Table]:
+def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
     """A table for each data set. Runs that differ only in their seed share a cell."""
     by_data = defaultdict(list)
     for run in runs:
         by_data[run.config.data, run.config.root].append(run)
     for (data, root), members in by_data.items():
         settings = [run.config.model_dump() for run in members]
+        ignored = "seed", "compile"
         varying = [
-            k for k in settings[0] if k != "seed" and any(s[k] != settings[0][k] for s in settings)
+            k
+            for k in settings[0]
+            if k not in ignored and any(s[k] != settings[0][k] for s in settings)
         ]
-        cells: dict[tuple[str, str], Cell] = {}
+        cells: dict[tuple[str, str], ResultCell] = {}
         for run in members:
             own = {k: v for k, v in run.config.changed().items() if k in varying and k != "method"}
             row = ", ".join(f"{k} = {v}" for k, v in own.items() if k not in _OF_THE_METHOD)
@@ -212,5 +229,7 @@ def _of_single_runs(runs: Sequence[Run]) -> Iterator[Table]:
                 run.config.method,
                 *(f"{k} = {v}" for k, v in own.items() if k in _OF_THE_METHOD),
             ]
-            cells.setdefault((row or data, ", ".join(column)), Cell([], False)).planned.append(run)
-        yield Table("runs", f"Runs on {data} in {root}", "", cells)
+            cells.setdefault(
+                (row or data, ", ".join(column)), ResultCell([], False)
+            ).planned.append(run)
+        yield ResultTable("runs", f"Runs on {data} in {root}", "", cells)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from csv import writer
 from typing import Any
 
-from fastkl.recipes.report.results import SCORES, Table
+from fastkl.recipes.report.results import SCORES, ResultTable
 
 _HEADER = (
     *("experiment", "scale", "setting", "method", "client", "metric"),
@@ -13,7 +13,7 @@ _HEADER = (
 )
 
 
-def csv(tables: Sequence[Table]) -> bytes:
+def csv(tables: Sequence[ResultTable]) -> bytes:
     text = io.StringIO()
     lines = [line for table in tables for line in _lines(table)]
     writer(text).writerows([_HEADER, *([_as_text(value) for value in line] for line in lines)])
@@ -21,7 +21,7 @@ def csv(tables: Sequence[Table]) -> bytes:
     return text.getvalue().encode("utf-8-sig")
 
 
-def _lines(table: Table) -> Iterator[list[Any]]:
+def _lines(table: ResultTable) -> Iterator[list[Any]]:
     name = table.name if table.scale else table.title
     for (row, column), cell in table.cells.items():
         place = [name, table.scale, row, column]

@@ -2,19 +2,20 @@
 
 import functools
 import json
-import multiprocessing
+import logging
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 import fastkl
-from fastkl import checks, models, topology
+from fastkl import checks, files, models, topology
+from fastkl.recipes import pool
 from fastkl.recipes.studies import images, search
-from fastkl.recipes.studies.training import CENTRALIZED, Run, Scenario, accuracy
+from fastkl.recipes.studies.training import CENTRALIZED, Scenario, StudyRun, accuracy
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SEEDS = 0, 1, 2
@@ -53,7 +54,9 @@ _ONLY_ON = {
 }
 
 
-class Cell(NamedTuple):
+class StudyCell(NamedTuple):
+    """One entry of the study's tables: a search for the learning rate, then every seed."""
+
     dataset: str
     scenario: str
     method: str
@@ -63,13 +66,15 @@ class Cell(NamedTuple):
         return folder / f"{'_'.join(map(str, self)).replace(' ', '-')}.json"
 
 
-def cells(steps: int, datasets: Collection[str] = (), methods: Collection[str] = ()) -> list[Cell]:
+def cells(
+    steps: int, datasets: Collection[str] = (), methods: Collection[str] = ()
+) -> list[StudyCell]:
     """The study, or the part of it for some data sets and methods."""
     checks.integer("steps", steps)
     datasets = [checks.choice("dataset", name, DATASETS) for name in datasets or DATASETS]
     methods = [checks.choice("method", name, FIRST_LR) for name in methods or FIRST_LR]
     return [
-        Cell(dataset, scenario, method, steps)
+        StudyCell(dataset, scenario, method, steps)
         for dataset in datasets
         for method in methods
         for scenario in _ONLY_ON.get(method, [name for name in SCENARIOS if name != POOLED])
@@ -77,30 +82,25 @@ def cells(steps: int, datasets: Collection[str] = (), methods: Collection[str] =
     ]
 
 
-def run_all(todo: Collection[Cell], data: Path, folder: Path, jobs: int) -> Iterator[Cell]:
+def run_all(
+    todo: Collection[StudyCell], data: Path, folder: Path, jobs: int
+) -> Iterator[StudyCell]:
     """Runs the cells that `folder` lacks, and yields each cell once it is there."""
     folder.mkdir(parents=True, exist_ok=True)
     missing = [cell for cell in todo if not cell.file(folder).exists()]
     yield from (cell for cell in todo if cell not in missing)
     # Loaded here once, so that workers don't race to download.
     splits = {name: images.halved(name, data) for name in {cell.dataset for cell in missing}}
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _use_one_thread)
-    try:
-        futures = {pool.submit(run_cell, cell, splits[cell.dataset]): cell for cell in missing}
-        for future in as_completed(futures):
-            file = futures[future].file(folder)
-            partial = file.with_suffix(".partial")
-            partial.write_text(json.dumps(future.result(), indent=1))
-            partial.replace(file)
-            yield futures[future]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    arguments = {cell: (cell, splits[cell.dataset]) for cell in missing}
+    for cell, result in pool.run_in_processes(run_cell, arguments, processes=jobs, threads=1):
+        files.write(cell.file(folder), json.dumps(result, indent=1).encode())
+        logger.info("saved %s", cell.file(folder))
+        yield cell
 
 
-def read(cell: Cell, folder: Path) -> dict[str, Any]:
+def read(cell: StudyCell, folder: Path) -> dict[str, Any]:
     result: dict[str, Any] = json.loads(cell.file(folder).read_text())
-    if result.get("format") != FORMAT_VERSION:
-        raise ValueError(f"{cell.file(folder)} has format {result.get('format')}: upgrade fastkl")
+    files.require_format(cell.file(folder), result, FORMAT_VERSION)
     return result
 
 
@@ -110,11 +110,11 @@ def model_for(dataset: str, splits: images.Splits) -> Callable[[], nn.Module]:
     return functools.partial(network, shape, classes)
 
 
-def run_cell(cell: Cell, splits: images.Splits) -> dict[str, Any]:
+def run_cell(cell: StudyCell, splits: images.Splits) -> dict[str, Any]:
     @functools.cache
-    def trained(lr: float, seed: int) -> tuple[Run, int]:
+    def trained(lr: float, seed: int) -> tuple[StudyRun, int]:
         make_model = model_for(cell.dataset, splits)
-        run = Run(cell.method, SCENARIOS[cell.scenario], make_model, splits.train, lr, seed)
+        run = StudyRun(cell.method, SCENARIOS[cell.scenario], make_model, splits.train, lr, seed)
         return run, sum(1 for _ in run.train(cell.steps))
 
     def validate(lr: float) -> float:
@@ -135,7 +135,7 @@ def run_cell(cell: Cell, splits: images.Splits) -> dict[str, Any]:
     }
 
 
-def _measure(run: Run, steps: int, test: images.Images) -> dict[str, float]:
+def _measure(run: StudyRun, steps: int, test: images.LabelledImages) -> dict[str, float]:
     sent = [getattr(optimizer, "bytes_sent", 0) for optimizer in run.optimizers]
     return {
         "steps": steps,
@@ -143,9 +143,3 @@ def _measure(run: Run, steps: int, test: images.Images) -> dict[str, float]:
         "worst": min(accuracy(model, test) for model in run.models),
         "bytes": sum(sent) / len(sent),
     }
-
-
-def _use_one_thread() -> None:
-    torch.set_num_threads(1)
-    # Denormal second moments of dead units would slow a run severalfold.
-    torch.set_flush_denormal(True)

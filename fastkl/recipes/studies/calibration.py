@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from fastkl.comm import DivergenceError
 from fastkl.recipes.studies.accuracy import SCENARIOS, SEEDS, model_for
 from fastkl.recipes.studies.accuracy_tables import table
-from fastkl.recipes.studies.images import Images, Splits
-from fastkl.recipes.studies.training import Run, logits
+from fastkl.recipes.studies.images import LabelledImages, Splits
+from fastkl.recipes.studies.training import StudyRun, logits
 
 TEMPERATURES = 0.01, 0.1, 1.0
 DRAWS = 16
@@ -20,9 +21,9 @@ def markdown(dataset: str, splits: Splits, steps: int) -> str:
     per_seed = []
     for seed in SEEDS:
         make_model, lr = model_for(dataset, splits), LEARNING_RATES[dataset]
-        run = Run("KLAdam", SCENARIOS["8-ring"], make_model, splits.train, lr, seed)
+        run = StudyRun("KLAdam", SCENARIOS["8-ring"], make_model, splits.train, lr, seed)
         if sum(1 for _ in run.train(steps)) < steps:
-            raise ValueError(f"KLAdam diverged on {dataset} with seed {seed}")
+            raise DivergenceError(f"KLAdam diverged on {dataset} with seed {seed}")
         predictions = [logits(run.models[0], splits.test).softmax(1)]
         predictions += [
             _sampled(run, splits.test, temperature, seed) for temperature in TEMPERATURES
@@ -46,7 +47,7 @@ def scores(probabilities: Tensor, labels: Tensor) -> tuple[float, float, float]:
     return 100 * correct.mean().item(), nll.item(), gaps.abs().sum().item() / len(labels)
 
 
-def _sampled(run: Run, images: Images, temperature: float, seed: int) -> Tensor:
+def _sampled(run: StudyRun, images: LabelledImages, temperature: float, seed: int) -> Tensor:
     generator, draws = torch.Generator().manual_seed(seed), []
     for _ in range(DRAWS):
         with run.optimizers[0].sample(temperature, generator=generator):

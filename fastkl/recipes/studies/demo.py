@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import fastkl
 from fastkl import models, topology
 from fastkl.recipes.studies import images
-from fastkl.recipes.studies.training import Run, Scenario, accuracy
+from fastkl.recipes.studies.training import Scenario, StudyRun, accuracy
 
 # Each method's best of 0.003, 0.01, 0.03, 0.1 and 0.3, on the mean of seeds 1 to 3.
 LEARNING_RATES = {
@@ -25,6 +25,8 @@ LEARNING_RATES = {
 
 @dataclass
 class Curve:
+    """One method's test accuracy and consensus error over the steps."""
+
     method: str
     backend: str
     steps: list[int] = field(default_factory=list)
@@ -39,7 +41,7 @@ def run(steps: int, seed: int, on_step: Callable[[], None]) -> list[Curve]:
     make_model = functools.partial(models.mlp, (1, 8, 8), 10)
     curves = []
     for method, lr in LEARNING_RATES.items():
-        training = Run(method, Scenario(topology.ring(8)), make_model, splits.train, lr, seed)
+        training = StudyRun(method, Scenario(topology.ring(8)), make_model, splits.train, lr, seed)
         curve = Curve(method, getattr(training.optimizers[0], "backend", "torch.optim"))
         for step in training.train(steps):
             on_step()

@@ -1,4 +1,4 @@
-"""The experiments' images, held in memory as normalised tensors."""
+"""The studies' images, held in memory as normalised tensors."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,18 +12,22 @@ from fastkl.data.loading import load_splits
 VALIDATION_SIZE = 5000
 
 
-class Images(NamedTuple):
+class LabelledImages(NamedTuple):
+    """Normalised images as [N, C, H, W], and their classes."""
+
     pixels: Tensor
     labels: Tensor
 
-    def take(self, indices: Tensor) -> "Images":
-        return Images(self.pixels[indices], self.labels[indices])
+    def take(self, indices: Tensor) -> "LabelledImages":
+        return LabelledImages(self.pixels[indices], self.labels[indices])
 
 
 class Splits(NamedTuple):
-    train: Images
-    validation: Images
-    test: Images
+    """A data set's three parts."""
+
+    train: LabelledImages
+    validation: LabelledImages
+    test: LabelledImages
 
 
 def digits() -> Splits:
@@ -31,7 +35,7 @@ def digits() -> Splits:
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
-    images = Images(torch.tensor(bunch.images).float()[:, None], torch.tensor(bunch.target))
+    images = LabelledImages(torch.tensor(bunch.images).float()[:, None], torch.tensor(bunch.target))
     rest, test = _hold_out(images, 400)
     return _normalised(*_hold_out(rest, 0), test)
 
@@ -39,17 +43,19 @@ def digits() -> Splits:
 def halved(name: str, root: Path) -> Splits:
     """ "fashion-mnist" or "cifar100" at half resolution, with a validation split held out."""
     train, test = (
-        Images(F.avg_pool2d(images.pixels.float(), 2), images.targets)
+        LabelledImages(F.avg_pool2d(images.pixels.float(), 2), images.targets)
         for images in load_splits(name, root, ("train", "test"), None)
     )
     return _normalised(*_hold_out(train, min(VALIDATION_SIZE, len(train.labels) // 5)), test)
 
 
-def _hold_out(images: Images, count: int) -> tuple[Images, Images]:
+def _hold_out(images: LabelledImages, count: int) -> tuple[LabelledImages, LabelledImages]:
     order = torch.randperm(len(images.labels), generator=torch.Generator().manual_seed(0))
     return images.take(order[count:]), images.take(order[:count])
 
 
-def _normalised(train: Images, *others: Images) -> Splits:
+def _normalised(train: LabelledImages, *others: LabelledImages) -> Splits:
     mean, deviation = train.pixels.mean(), train.pixels.std()
-    return Splits(*(Images((x - mean) / deviation, labels) for x, labels in (train, *others)))
+    return Splits(
+        *(LabelledImages((x - mean) / deviation, labels) for x, labels in (train, *others))
+    )

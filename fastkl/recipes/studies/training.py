@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fastkl
+from fastkl.comm import DivergenceError
 from fastkl.graph import Graph
 from fastkl.recipes import schedule
+from fastkl.recipes.batches import Batches
+from fastkl.recipes.loop import TrainingLoop
 from fastkl.recipes.methods import DECENTRALIZED
-from fastkl.recipes.studies.images import Images
+from fastkl.recipes.studies.images import LabelledImages
 
 # torch's own, so that the mark to reach owes nothing to this library.
 CENTRALIZED: dict[str, Callable[..., torch.optim.Optimizer]] = {
@@ -26,6 +29,8 @@ CENTRALIZED: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 @dataclass(frozen=True)
 class Scenario:
+    """A graph, and how the data is shared out over it."""
+
     graph: Graph
     alpha: float = 0.01
     imbalance: float = 1.0
@@ -34,7 +39,7 @@ class Scenario:
     """Over all clients together."""
 
 
-class Run:
+class StudyRun:
     """A method's clients on a scenario. A centralized method has one client, with all the data.
 
     The seed fixes the initial weights, the partition and the batches, whatever the method.
@@ -45,10 +50,9 @@ class Run:
         method: str,
         scenario: Scenario,
         make_model: Callable[[], nn.Module],
-        images: Images,
+        images: LabelledImages,
         lr: float,
         seed: int,
-        **options: Any,
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -59,7 +63,7 @@ class Run:
             self.models = [model]
             self.optimizers: list[Any] = [CENTRALIZED[method](model.parameters(), lr=lr)]
         else:
-            graph, options["gossip_every"] = scenario.graph, scenario.gossip_every
+            graph, options = scenario.graph, {"gossip_every": scenario.gossip_every}
             parts = fastkl.data.dirichlet_partition(
                 images.labels, graph.size, scenario.alpha, imbalance=scenario.imbalance, seed=seed
             )
@@ -75,26 +79,22 @@ class Run:
     def train(self, steps: int) -> Iterator[int]:
         """Follows a cosine schedule, and yields the count after each step. Stops if it diverges."""
         clients = fastkl.Clients(self.models, F.cross_entropy, batched=len(self.models) > 1)
-        batches = schedule.batch_indices(self._parts, steps, self._batch_size, self._seed)
-        for step, indices in enumerate(batches):
-            pixels, labels = self.images.take(indices)
-            if not clients.backward(list(zip(pixels, labels, strict=True))).isfinite().all():
+        indices = schedule.batch_indices(self._parts, steps, self._batch_size, self._seed)
+        batches = Batches(*self.images, indices, self.images.pixels.device)
+        loop = TrainingLoop(batches, clients.backward, self.optimizers, self.lr, check_losses=True)
+        for step in range(steps):
+            try:
+                loop.step(step)
+            except DivergenceError:
                 return
-            for optimizer in self.optimizers:
-                optimizer.param_groups[0]["lr"] = self.lr * schedule.cosine(step, steps)
-                try:
-                    optimizer.step()
-                except fastkl.PeerError:
-                    return
-                optimizer.zero_grad()
             yield step + 1
 
 
 @torch.no_grad()
-def logits(model: nn.Module, images: Images) -> Tensor:
+def logits(model: nn.Module, images: LabelledImages) -> Tensor:
     return torch.cat([model(pixels) for pixels in images.pixels.split(250)])
 
 
-def accuracy(model: nn.Module, images: Images) -> float:
+def accuracy(model: nn.Module, images: LabelledImages) -> float:
     """In per cent."""
     return 100 * (logits(model, images).argmax(1) == images.labels).double().mean().item()

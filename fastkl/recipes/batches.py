@@ -1,0 +1,105 @@
+"""Brings each step's samples to the device, without making the host wait for it."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastkl.recipes.augmentation import crop_and_flip
+
+logger = logging.getLogger(__name__)
+
+Batch = tuple[Tensor, Tensor]
+Preprocess = Callable[[Tensor, Tensor], Batch]
+_SHARE_OF_FREE_MEMORY = 0.25
+"""The rest is left for activations and messages, which are not allocated yet."""
+
+
+class DeviceImages:
+    """Images and targets that are kept on the device if they fit, and otherwise on the host.
+
+    `other_bytes` is the size of what the caller will keep in the same place, `home`.
+    """
+
+    def __init__(
+        self, pixels: Tensor, targets: Tensor, device: torch.device, other_bytes: int = 0
+    ) -> None:
+        size = pixels.nbytes + targets.nbytes + other_bytes
+        self.device, self.home = device, device if _fits(size, device) else pixels.device
+        self._pixels, self._targets = pixels.to(self.home), targets.to(self.home)
+        logger.info("%.0f MB of training data are kept on %s", size / 1e6, self.home)
+
+    def take(self, indices: Tensor) -> Batch:
+        """Those samples' pixels and targets, on the device."""
+        indices = _upload(indices, self.home)
+        pixels, targets = (each.index_select(0, indices) for each in (self._pixels, self._targets))
+        return _upload(pixels, self.device), _upload(targets, self.device)
+
+
+class DeviceDataset(Dataset[Batch]):
+    """One client's samples for a Federation, which draws its batches itself."""
+
+    def __init__(self, images: DeviceImages, indices: Tensor, preprocess: Preprocess) -> None:
+        self._images, self._indices, self._preprocess = images, indices, preprocess
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Batch]:
+        inputs, targets = self._preprocess(*self._images.take(self._indices[indices]))
+        return list(zip(inputs.unbind(), targets.unbind(), strict=True))
+
+
+class Batches:
+    """Gives every client's (inputs, targets) for a step of a run that is drawn in advance.
+
+    Args:
+        pixels: all the images, as [N, C, H, W].
+        targets: their classes or masks.
+        indices: which samples to take, as [steps, clients, batch size].
+        device: where the batches are wanted.
+        preprocess: is given a step's pixels and targets, on the device.
+        crops: from `augmentation.draw`, for each of the indices.
+    """
+
+    def __init__(
+        self,
+        pixels: Tensor,
+        targets: Tensor,
+        indices: Tensor,
+        device: torch.device,
+        preprocess: Preprocess = lambda *batch: batch,
+        crops: Tensor | None = None,
+    ) -> None:
+        self.steps, _, self._batch_size = indices.shape
+        other_bytes = indices.nbytes + (0 if crops is None else crops.nbytes)
+        self.images = DeviceImages(pixels, targets, device, other_bytes)
+        self._indices, self._preprocess = indices.flatten(1).to(self.images.home), preprocess
+        self._crops = None if crops is None else crops.flatten(1, 2).to(self.images.home)
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        pixels, targets = self.images.take(self._indices[step])
+        if self._crops is not None:
+            crops = _upload(self._crops[step], self.images.device)
+            pixels = crop_and_flip(pixels, crops)
+            if targets.dim() == pixels.dim():
+                targets = crop_and_flip(targets, crops)
+        inputs, targets = self._preprocess(pixels, targets)
+        size = self._batch_size
+        return list(zip(inputs.split(size), targets.split(size), strict=True))
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory is only queued, and torch keeps that memory until it is done."""
+    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _fits(size: int, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    return size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]

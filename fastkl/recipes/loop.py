@@ -1,0 +1,97 @@
+"""The training loop without a server, which the command, the studies and the demo share."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from fastkl.comm import DivergenceError
+from fastkl.recipes import schedule
+from fastkl.recipes.batches import Batch, Batches
+
+TIMED_STEPS = range(3, 303)
+"""The first steps are slower than the rest, and a few hundred are enough."""
+
+
+class StepTimes(NamedTuple):
+    """The mean seconds in each part of a step, for all of this process's clients together."""
+
+    batches: float
+    model: float
+    optimizers: float
+
+
+class TrainingLoop:
+    """Steps this process's clients. On a GPU, a step only queues work and never waits for it.
+
+    Args:
+        batches: the clients' samples, for every step of the run.
+        backward: fills the clients' gradients from their batches, and returns their losses.
+        optimizers: one for each client, with one parameter group.
+        lr: the peak of the cosine schedule.
+        warmup: the share of the steps over which the learning rate rises.
+        check_losses: stop at a loss that is not finite, which does wait for a GPU. Otherwise a
+            run that diverges is stopped by its optimizers, when they exchange messages.
+    """
+
+    def __init__(
+        self,
+        batches: Batches,
+        backward: Callable[[Sequence[Batch]], Tensor],
+        optimizers: Sequence[torch.optim.Optimizer],
+        lr: float,
+        *,
+        warmup: float = 0.0,
+        check_losses: bool = False,
+    ) -> None:
+        self._batches, self._backward, self._optimizers = batches, backward, optimizers
+        self._lr, self._warmup, self._check_losses = lr, warmup, check_losses
+        self._device = optimizers[0].param_groups[0]["params"][0].device
+        self._timestamps: list[list[float | torch.cuda.Event]] = []
+
+    def step(self, number: int) -> Tensor:
+        """Takes that step, counted from 0, and returns the losses. Raises DivergenceError."""
+        now = self._timestamp if number in TIMED_STEPS else float
+        timestamps = [now()]
+        with record_function("fastkl.batches"):
+            batches = self._batches[number]
+        timestamps.append(now())
+        with record_function("fastkl.backward"):
+            losses = self._backward(batches)
+        timestamps.append(now())
+        if self._check_losses and not losses.isfinite().all():
+            raise DivergenceError(f"the loss is not finite in step {number}")
+        lr = self._lr * schedule.lr_factor(number, self._batches.steps, self._warmup)
+        for optimizer in self._optimizers:
+            (group,) = optimizer.param_groups
+            group["lr"] = lr
+            optimizer.step()
+            for param in group["params"]:  # zero_grad() costs a tenth of a small model's step.
+                param.grad = None
+        if number in TIMED_STEPS:
+            self._timestamps.append([*timestamps, now()])
+        return losses
+
+    def times(self) -> StepTimes | None:
+        """Over those of TIMED_STEPS that were taken here. This waits for a GPU."""
+        if not self._timestamps:
+            return None
+        parts = [list(map(_seconds, step, step[1:])) for step in self._timestamps]
+        return StepTimes(*(sum(part) / len(parts) for part in zip(*parts, strict=True)))
+
+    def _timestamp(self) -> float | torch.cuda.Event:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+
+def _seconds(start: Any, end: Any) -> float:
+    if isinstance(end, float):
+        return end - start
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
