@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fastkl import checks
-from fastkl.comm import ServerChannel, launched_with_peers
+from fastkl.comm import ServerChannel, Transport, launched_with_peers
 from fastkl.federated.alignment import Moments
 from fastkl.federated.client import REQUESTS, Client
 from fastkl.federated.methods import FedAlign, Method
@@ -58,6 +58,8 @@ class Federation:
             server steps once a round with minus the method's change as the gradient. With
             `FedAvg()`, `functools.partial(torch.optim.Adam, lr=1e-2)` gives FedAdam, and SGD with
             momentum gives FedAvgM. By default the change is added as it is.
+        transport: Your own way of reaching the other processes, in place of torch.distributed. Its
+            rank 0 is the server, and it is closed with the federation.
 
     Attributes:
         model: The global model.
@@ -104,6 +106,7 @@ class Federation:
         distributed: bool | None = None,
         seed: int = 0,
         server_optimizer: OptimizerFactory | None = None,
+        transport: Transport | None = None,
     ) -> None:
         settings = Settings(
             FedAlign() if method is None else method, rounds, local_epochs, batch_size, lr,
@@ -113,6 +116,8 @@ class Federation:
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
         if not isinstance(datasets, Sequence) or not datasets:
             raise TypeError("datasets must be a list with an entry for each client")
+        if transport is not None and distributed is False:
+            raise ValueError("a transport joins several processes, but distributed is False")
         self.model = model
         state = self._state = RunState(
             model, loss, settings, None if folder is None else Path(folder)
@@ -120,7 +125,7 @@ class Federation:
         mode = self._mode = select_mode(state)
         distributed = launched_with_peers() if distributed is None else distributed
         self._channel = ServerChannel(
-            len(datasets), distributed, checks.positive("timeout", timeout)
+            len(datasets), distributed, checks.positive("timeout", timeout), transport
         )
         self._closed = self._finished = False
         self._measure: Callable[[int, nn.Module], Any] | None = None

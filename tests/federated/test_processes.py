@@ -2,7 +2,10 @@
 
 import functools
 import os
+import runpy
 import signal
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from fastkl import PeerError, privacy
 from fastkl.federated import Privacy
-from tests.comm.ranks import results, run_ranks
+from tests.comm.ranks import CONTEXT, HANG_SECONDS, results, run_ranks
 from tests.federated.federations import SIZES, dataset, federation, trained, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:with .* clients")
@@ -57,6 +60,32 @@ def test_a_simulations_folder_resumes_in_processes(tmp_path):
     trained("SCAFFOLD", folder=tmp_path, rounds=2)
     found = results(run_ranks(party, 3, tmp_path, "SCAFFOLD", {"folder": tmp_path}))
     assert all(torch.equal(each[0], weights(trained("SCAFFOLD"))) for each in found)
+
+
+SOCKETS = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "custom_channel.py"))
+
+
+def over_sockets(rank, size, connections):
+    transport = SOCKETS["SocketTransport"](rank, size)
+    transport.connections = connections
+    found = party(rank, None, "SCAFFOLD", {"secure": True, "transport": transport})
+    assert not torch.distributed.is_initialized()
+    assert {connection.fileno() for connection in connections.values()} == {-1}
+    return found[0].tolist(), found[2]
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_a_users_own_transport_gives_the_simulations_result(ranks):
+    transports = SOCKETS["connected_transports"](ranks)
+    with ProcessPoolExecutor(ranks, CONTEXT) as pool:
+        jobs = [pool.submit(over_sockets, t.rank, t.size, t.connections) for t in transports]
+        found, opened = zip(*(job.result(HANG_SECONDS) for job in jobs), strict=True)
+    for transport in transports:
+        transport.close()
+    assert list(found) == [weights(trained("SCAFFOLD", secure=True)).tolist()] * ranks
+    assert opened[-3:] == ([0], [1], [2])
+    with pytest.raises(ValueError, match="distributed is False"):
+        federation(transport=transports[0], distributed=False)
 
 
 class Doomed(TensorDataset):
