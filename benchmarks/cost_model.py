@@ -21,7 +21,7 @@ def vectors_sent(graph, rule):
 
 
 def vectors_held(graph, rule):
-    """At most: the state, two outboxes, and for each sender two letters and the last moment."""
+    """At most: the state, two outboxes, and for each sender two messages and the last moment."""
     _, state, moment = RULES[rule]
     rounds = range(graph.period)
     senders = max(len({j for r in rounds for j in graph.sources(i, r)}) for i in range(graph.size))

@@ -28,6 +28,8 @@ FASTKL = [
 
 
 class SlowLayer(nn.Linear):
+    """A linear layer that sleeps for `seconds` over its forward and backward pass."""
+
     seconds = 0.0
 
     def forward(self, inputs):
@@ -42,7 +44,7 @@ def new_model():
     return nn.Sequential(*(SlowLayer(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
 
 
-def bytes_on_the_wire():
+def bytes_transmitted():
     return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
 
 
@@ -67,10 +69,10 @@ def measure(model, optimizer):
         SlowLayer.seconds = compute / LAYERS
         dist.barrier()
         run(3)
-        start, sent = time.perf_counter(), bytes_on_the_wire()
+        start, sent = time.perf_counter(), bytes_transmitted()
         run(STEPS)
         found.append((time.perf_counter() - start) / STEPS)
-    found += [(bytes_on_the_wire() - sent) / STEPS / VECTOR, vectors_alive()]
+    found += [(bytes_transmitted() - sent) / STEPS / VECTOR, vectors_alive()]
     dist.all_reduce(worst := torch.tensor(found), dist.ReduceOp.MAX)
     return worst.tolist()
 

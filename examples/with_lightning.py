@@ -20,7 +20,9 @@ network = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 10))
 peer = fastkl.connect(fastkl.topology.ring(ranks), samples=len(loader.dataset))
 
 
-class Site(lightning.LightningModule):
+class Classifier(lightning.LightningModule):
+    """One site's model, whose optimizer talks to the other sites."""
+
     def __init__(self):
         super().__init__()
         self.network = network
@@ -36,7 +38,7 @@ class Site(lightning.LightningModule):
 trainer = lightning.Trainer(
     devices=1, plugins=LightningEnvironment(), max_steps=250, max_epochs=-1, barebones=True
 )
-trainer.fit(Site(), loader)
+trainer.fit(Classifier(), loader)
 final = peer.average(network).cpu()
 
 if rank == 0:

@@ -1,4 +1,4 @@
-"""The clients' models taken together."""
+"""Averages the models of clients that share a process, and measures how far apart they are."""
 
 import copy
 import math
@@ -14,9 +14,29 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @torch.no_grad()
 def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> Model:
-    """A new model with the mean of the models' parameters and buffers.
+    """Averages the clients' models into a new one. Across processes, use `peer.average`.
 
-    `weights` need not sum to 1. Buffers that are not floating point are the first model's.
+    Args:
+        models: One model for each client. They are not changed.
+        weights: How much each model counts. They need not sum to 1, and are equal by default.
+
+    Returns:
+        A new model with the mean of the parameters and buffers. Buffers that are not floating
+            point are the first model's.
+
+    Raises:
+        TypeError: One of the models is not an `nn.Module`.
+        ValueError: There are no models, or their tensors differ in name or shape, or `weights` is
+            not one finite, non-negative number for each model with a positive sum.
+
+    Examples:
+        >>> models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+        >>> for model, value in zip(models, (1.0, 3.0)):
+        ...     _ = torch.nn.init.constant_(model.weight, value)
+        >>> fastkl.average(models).weight.item()
+        2.0
+        >>> fastkl.average(models, weights=[3, 1]).weight.item()
+        1.5
     """
     models = list(models)
     columns = _columns(models, buffers=True)
@@ -31,7 +51,22 @@ def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> 
 
 @torch.no_grad()
 def average_buffers(models: Iterable[nn.Module]) -> None:
-    """Sets every model's floating-point buffers, such as BatchNorm's statistics, to their mean."""
+    """Sets every model's floating-point buffers, such as BatchNorm's statistics, to their mean.
+
+    Args:
+        models: One model for each client. Their parameters are not changed.
+
+    Raises:
+        TypeError: One of the models is not an `nn.Module`.
+        ValueError: There are no models, or their tensors differ in name or shape.
+
+    Examples:
+        >>> models = [torch.nn.BatchNorm1d(1) for _ in range(2)]
+        >>> models[1].running_mean += 4
+        >>> fastkl.average_buffers(models)
+        >>> [model.running_mean.item() for model in models]
+        [2.0, 2.0]
+    """
     models = list(models)
     shares = normalised(None, len(models))
     for column in _columns(models, buffers=True):
@@ -43,7 +78,26 @@ def average_buffers(models: Iterable[nn.Module]) -> None:
 
 @torch.no_grad()
 def consensus_error(models: Iterable[nn.Module]) -> float:
-    """The squared distance of a weight from its mean, averaged over the clients and weights."""
+    """Measures how far the clients' models are from agreeing.
+
+    Args:
+        models: One model for each client.
+
+    Returns:
+        The squared distance of a weight from its mean over the clients, averaged over all clients
+            and weights. It is 0 when the models are equal.
+
+    Raises:
+        TypeError: One of the models is not an `nn.Module`.
+        ValueError: There are no models, or their tensors differ in name or shape.
+
+    Examples:
+        >>> models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+        >>> for model, value in zip(models, (1.0, 3.0)):
+        ...     _ = torch.nn.init.constant_(model.weight, value)
+        >>> fastkl.consensus_error(models)
+        1.0
+    """
     models = list(models)
     columns = _columns(models, buffers=False)
     shares = normalised(None, len(models))

@@ -19,8 +19,8 @@ _LARGEST_DENSE = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Links:
-    """One round's off-diagonal weights: `receivers[k]` gives `weights[k]` to `senders[k]`."""
+class MixingMatrix:
+    """One round's weights, held sparsely: `receivers[k]` gives `weights[k]` to `senders[k]`."""
 
     size: int
     receivers: np.ndarray
@@ -28,27 +28,28 @@ class Links:
     weights: np.ndarray
 
     @cached_property
-    def kept(self) -> np.ndarray:
-        """The diagonal: what each client does not send away."""
+    def diagonal(self) -> np.ndarray:
+        """The weight that each client gives itself, which is what it does not send away."""
         return 1 - np.bincount(self.senders, self.weights, self.size)
 
     @cached_property
-    def taken(self) -> np.ndarray:
+    def received(self) -> np.ndarray:
+        """Each row's sum without the diagonal: the weight that a client gives to others."""
         return np.bincount(self.receivers, self.weights, self.size)
 
     @cached_property
-    def transposed(self) -> "Links":
-        return Links.sorted(self.size, self.senders, self.receivers, self.weights)
+    def transposed(self) -> "MixingMatrix":
+        return MixingMatrix.sorted(self.size, self.senders, self.receivers, self.weights)
 
     @classmethod
     def sorted(
         cls, size: int, receivers: np.ndarray, senders: np.ndarray, weights: np.ndarray
-    ) -> "Links":
+    ) -> "MixingMatrix":
         order = np.lexsort((senders, receivers))
         return cls(size, receivers[order], senders[order], weights[order].astype(np.float64))
 
     @classmethod
-    def split_evenly(cls, size: int, receivers: np.ndarray, senders: np.ndarray) -> "Links":
+    def split_evenly(cls, size: int, receivers: np.ndarray, senders: np.ndarray) -> "MixingMatrix":
         """Each sender shares equally between itself and its receivers."""
         return cls.sorted(size, receivers, senders, 1 / (1 + np.bincount(senders)[senders]))
 
@@ -64,17 +65,40 @@ class Links:
         return {}
 
     def mix(self, values: np.ndarray) -> np.ndarray:
-        received = np.bincount(self.receivers, self.weights * values[self.senders], self.size)
-        return self.kept * values + received
+        others = np.bincount(self.receivers, self.weights * values[self.senders], self.size)
+        return self.diagonal * values + others
 
 
 class Graph:
-    """Who listens to whom in each round, and with what weight. Rounds repeat with `period`.
+    """Which clients exchange messages in each round, and what weight each gives the others.
 
-    Every round's matrix is column-stochastic. It is held sparsely.
+    Build one with a function of `fastkl.topology`. A round's weights form its mixing matrix W,
+    whose columns sum to 1. A time-varying graph cycles through several such matrices.
+
+    Args:
+        name: What to call the graph in messages.
+        rounds: The mixing matrix of each round in one period.
+        metropolis: Whether the weights are Metropolis weights, which SGP replaces with its own.
+
+    Attributes:
+        name: What the graph is called in messages.
+        size: The number of clients.
+        period: The number of rounds after which the weights repeat. It is 1 for a fixed graph.
+
+    Raises:
+        ValueError: Some client can never be reached from another.
+
+    Examples:
+        >>> graph = fastkl.topology.ring(4)
+        >>> graph.neighbours(0)
+        [1, 3]
+        >>> round(graph.spectral_gap, 3)
+        0.667
     """
 
-    def __init__(self, name: str, rounds: Sequence[Links], *, metropolis: bool = False) -> None:
+    def __init__(
+        self, name: str, rounds: Sequence[MixingMatrix], *, metropolis: bool = False
+    ) -> None:
         self.name = name
         self.size = rounds[0].size
         self.period = len(rounds)
@@ -85,32 +109,73 @@ class Graph:
     def __repr__(self) -> str:
         return self.name
 
-    def links(self, round: int = 0) -> Links:
+    def links(self, round: int = 0) -> MixingMatrix:
+        """A round's weights in sparse form.
+
+        Args:
+            round: The round, counted from 0.
+
+        Returns:
+            The senders, receivers and weights, as arrays.
+        """
         return self._rounds[operator.index(round) % self.period]
 
     def matrix(self, round: int = 0) -> torch.Tensor:
-        """The dense float64 matrix: entry (i, j) is the weight that client i gives client j."""
+        """A round's weights as a dense matrix.
+
+        Args:
+            round: The round, counted from 0.
+
+        Returns:
+            A float64 tensor whose entry (i, j) is the weight that client i gives client j.
+        """
         links = self.links(round)
-        dense = np.diag(links.kept.astype(np.float64))
+        dense = np.diag(links.diagonal.astype(np.float64))
         dense[links.receivers, links.senders] = links.weights
         return torch.from_numpy(dense)
 
     def sources(self, client: int, round: int = 0) -> dict[int, float]:
-        """The clients that `client` hears in a round, with the weight that it gives each."""
+        """The clients from which a client receives in a round.
+
+        Args:
+            client: The receiver.
+            round: The round, counted from 0.
+
+        Returns:
+            For each sender, the weight that `client` gives it.
+        """
         return self.links(round).row(client)
 
     def targets(self, client: int, round: int = 0) -> dict[int, float]:
-        """The clients that hear `client` in a round, with the weight that each gives it."""
+        """The clients to which a client sends in a round.
+
+        Args:
+            client: The sender.
+            round: The round, counted from 0.
+
+        Returns:
+            For each receiver, the weight that it gives `client`.
+        """
         return self.links(round).transposed.row(client)
 
     def neighbours(self, client: int) -> list[int]:
-        """Every client that `client` hears, or is heard by, in any round."""
+        """Every client that a client sends to or receives from, in any round.
+
+        Args:
+            client: The client's number.
+
+        Returns:
+            The neighbours' numbers, in rising order.
+        """
         rows = (side.row(client) for links in self._rounds for side in (links, links.transposed))
         return sorted(set().union(*rows))
 
     @cached_property
     def doubly_stochastic(self) -> bool:
-        return all(abs(links.kept + links.taken - 1).max() <= TOLERANCE for links in self._rounds)
+        """Whether every row sums to 1, as every column does. All optimizers but SGP need this."""
+        return all(
+            abs(links.diagonal + links.received - 1).max() <= TOLERANCE for links in self._rounds
+        )
 
     @cached_property
     def undirected(self) -> bool:
@@ -124,10 +189,12 @@ class Graph:
 
     @cached_property
     def spectral_gap(self) -> float:
-        """1 − Δ, where Δ = ‖W − J‖₂ is the factor by which a round shrinks disagreement.
+        """How fast the clients come to agree: near 0 is slow, and 1 is an exact average.
 
-        With a period, Δ is the per-round root of the norm over one period. For weights that are
-        not doubly stochastic it is the second largest eigenvalue's modulus.
+        It is 1 − Δ, where Δ = ‖W − J‖₂ is the factor by which a round shrinks disagreement, and J
+        is the matrix that averages exactly. For a time-varying graph, Δ is the geometric mean per
+        round of that factor over one period. For weights that are not doubly stochastic it is the
+        modulus of the second largest eigenvalue.
         """
         if self.doubly_stochastic and self.size > _LARGEST_DENSE:
             contraction = largest_eigenvalue(self._mix_there_and_back, self.size) ** 0.5
@@ -154,7 +221,7 @@ class Graph:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for graphs with equal weights, however they were built."""
+        """A short hash, which is equal for graphs with equal weights however they were built."""
         digest = hashlib.sha256(str((self.size, self.period)).encode())
         for links in self._rounds:
             for array in (links.receivers, links.senders, np.rint(links.weights * 1e9)):
@@ -166,16 +233,25 @@ class Graph:
         """The same links, split evenly by each sender. Weights given as a matrix are kept."""
         if not self._metropolis:
             return self
-        rounds = [Links.split_evenly(self.size, r.receivers, r.senders) for r in self._rounds]
+        rounds = [
+            MixingMatrix.split_evenly(self.size, r.receivers, r.senders) for r in self._rounds
+        ]
         return Graph(self.name, rounds)
 
     def parts(self, without: Iterable[tuple[int, int]] = ()) -> list[list[int]]:
-        """The sets of clients that stay connected, in either direction, once edges are removed."""
+        """The groups of clients that stay connected, in either direction, once edges are removed.
+
+        Args:
+            without: The edges to remove, as pairs of clients.
+
+        Returns:
+            Each group's clients.
+        """
         receivers, senders = self._all_links()
         lost = [a * self.size + b for edge in without for a, b in (edge, edge[::-1])]
         alive = ~np.isin(receivers * self.size + senders, lost)
         ends = receivers[alive], senders[alive]
-        labels = _reach(self.size, np.concatenate(ends), np.concatenate(ends[::-1]))
+        labels = _search_labels(self.size, np.concatenate(ends), np.concatenate(ends[::-1]))
         parts: dict[int, list[int]] = {}
         for client, label in enumerate(labels.tolist()):
             parts.setdefault(label, []).append(client)
@@ -202,7 +278,7 @@ class Graph:
             return
         receivers, senders = self._all_links()
         for ends, verb in (((senders, receivers), "hear from"), ((receivers, senders), "reach")):
-            cut_off = np.flatnonzero(_reach(self.size, *ends)).tolist()
+            cut_off = np.flatnonzero(_search_labels(self.size, *ends)).tolist()
             if cut_off:
                 raise ValueError(
                     f"{self.name} is not strongly connected: "
@@ -210,7 +286,7 @@ class Graph:
                 )
 
 
-def _reach(size: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _search_labels(size: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Labels each client with the lowest client from which a search reaches it."""
     order = np.argsort(starts, kind="stable")
     bounds, ends = starts[order].searchsorted(np.arange(size + 1)), ends[order]

@@ -1,4 +1,8 @@
-"""Communication graphs. Undirected ones get Metropolis weights, 1 / (1 + max(degᵢ, degⱼ))."""
+"""Communication graphs, which say which clients exchange messages.
+
+In an undirected graph, neighbours i and j give each other the Metropolis weight
+1 / (1 + max(degᵢ, degⱼ)), where deg counts a client's neighbours. Each client keeps the rest.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,7 +11,7 @@ import numpy as np
 import torch
 
 from fastkl import checks
-from fastkl.graph import TOLERANCE, Graph, Links
+from fastkl.graph import TOLERANCE, Graph, MixingMatrix
 
 __all__ = [
     "Graph",
@@ -30,11 +34,42 @@ Edges = Iterable[Sequence[int]]
 
 
 def ring(n: int) -> Graph:
+    """A ring, in which each client talks to the one before it and the one after it.
+
+    Args:
+        n: The number of clients.
+
+    Returns:
+        A fixed, undirected graph.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is not between 1 and 100,000.
+
+    Examples:
+        >>> fastkl.topology.ring(5).neighbours(0)
+        [1, 4]
+    """
     return _undirected(f"ring({n})", n, _cycle(np.arange(_size(n))))
 
 
 def two_rings(n: int) -> Graph:
-    """Two rings of half the clients each, with a gateway edge between their first clients."""
+    """Two rings of half the clients each, joined by one edge between their first clients.
+
+    Args:
+        n: The number of clients.
+
+    Returns:
+        A fixed, undirected graph.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is not between 1 and 100,000.
+
+    Examples:
+        >>> fastkl.topology.two_rings(8).neighbours(0)
+        [1, 3, 4]
+    """
     first, second = np.array_split(np.arange(_size(n)), 2)
     gateway = np.array([[0, len(first) % n]])
     edges = np.concatenate([_cycle(first), _cycle(second), gateway])
@@ -42,24 +77,86 @@ def two_rings(n: int) -> Graph:
 
 
 def tree(n: int) -> Graph:
-    """A binary tree: client i's parent is (i − 1) // 2."""
+    """A binary tree, in which client i's parent is (i − 1) // 2.
+
+    Args:
+        n: The number of clients.
+
+    Returns:
+        A fixed, undirected graph.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is not between 1 and 100,000.
+
+    Examples:
+        >>> fastkl.topology.tree(7).neighbours(1)
+        [0, 3, 4]
+    """
     children = np.arange(1, _size(n))
     return _undirected(f"tree({n})", n, np.stack([children, (children - 1) // 2], 1))
 
 
 def star(n: int) -> Graph:
-    """Client 0 is the hub."""
+    """A star, in which client 0 talks to all the others and they talk only to it.
+
+    Args:
+        n: The number of clients.
+
+    Returns:
+        A fixed, undirected graph.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is not between 1 and 100,000.
+
+    Examples:
+        >>> fastkl.topology.star(4).neighbours(0)
+        [1, 2, 3]
+    """
     leaves = np.arange(1, _size(n))
     return _undirected(f"star({n})", n, np.stack([leaves, 0 * leaves], 1))
 
 
 def complete(n: int) -> Graph:
+    """The graph in which every client talks to every other, so that one round averages exactly.
+
+    Args:
+        n: The number of clients.
+
+    Returns:
+        A fixed, undirected graph.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is not between 1 and 2,000.
+
+    Examples:
+        >>> fastkl.topology.complete(4).spectral_gap
+        1.0
+    """
     edges = np.triu_indices(_size(n, MOST_CLIENTS_COMPLETE), 1)
     return _undirected(f"complete({n})", n, np.stack(edges, 1))
 
 
 def torus(rows: int, cols: int) -> Graph:
-    """A grid whose rows and columns are rings. Client r·cols + c sits in row r, column c."""
+    """A grid whose rows and columns are rings. Client r·cols + c sits in row r and column c.
+
+    Args:
+        rows: The number of rows.
+        cols: The number of columns.
+
+    Returns:
+        A fixed, undirected graph.
+
+    Raises:
+        TypeError: An argument is not an integer.
+        ValueError: An argument is below 1, or there would be more than 100,000 clients.
+
+    Examples:
+        >>> fastkl.topology.torus(3, 3).neighbours(4)
+        [1, 3, 5, 7]
+    """
     n = _size(checks.integer("rows", rows) * checks.integer("cols", cols))
     grid = np.arange(n).reshape(rows, cols)
     edges = np.concatenate([_cycle(line) for line in (*grid, *grid.T)])
@@ -67,9 +164,23 @@ def torus(rows: int, cols: int) -> Graph:
 
 
 def exponential(n: int) -> Graph:
-    """The one-peer exponential graph: in round t, client i sends to client i + 2^(t mod ⌈log₂n⌉).
+    """The one-peer exponential graph, which mixes quickly with one message per client and round.
 
-    It is directed, time-varying and doubly stochastic.
+    In round t, client i sends to client i + 2^(t mod ⌈log₂n⌉), counted modulo n.
+
+    Args:
+        n: The number of clients.
+
+    Returns:
+        A directed, time-varying graph whose rows and columns all sum to 1.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is not between 1 and 100,000.
+
+    Examples:
+        >>> fastkl.topology.exponential(8).targets(0, round=2)
+        {4: 0.5}
     """
     clients = np.arange(_size(n))
     hops = [2**power for power in range(max(1, (len(clients) - 1).bit_length()))]
@@ -78,22 +189,68 @@ def exponential(n: int) -> Graph:
 
 
 def from_edges(n: int, edges: Edges, *, directed: bool = False) -> Graph:
-    """A graph from pairs of clients. A repeated edge counts once.
+    """A graph with the edges that you list.
 
-    A directed edge is (sender, receiver), and each sender splits its weight evenly.
+    Args:
+        n: The number of clients.
+        edges: Pairs of client numbers. A repeated edge counts once.
+        directed: Whether an edge (sender, receiver) carries messages one way only. Each sender then
+            splits its weight evenly between itself and its receivers.
+
+    Returns:
+        A fixed graph.
+
+    Raises:
+        ValueError: An edge is not a pair of two different clients, or the graph is not connected.
+
+    Examples:
+        >>> fastkl.topology.from_edges(3, [(0, 1), (1, 2)]).neighbours(1)
+        [0, 2]
     """
     return _from_pairs(f"from_edges({n}, ...)", n, [edges], directed)
 
 
 def from_rounds(n: int, rounds: Iterable[Edges], *, directed: bool = False) -> Graph:
-    """A time-varying graph that cycles through lists of edges. Their union must be connected."""
+    """A graph whose edges change from round to round, in a cycle.
+
+    Args:
+        n: The number of clients.
+        rounds: A list of edges for each round of the cycle. A single round need not connect the
+            clients, but all of them together must.
+        directed: Whether an edge (sender, receiver) carries messages one way only. Each sender then
+            splits its weight evenly between itself and its receivers.
+
+    Returns:
+        A time-varying graph.
+
+    Raises:
+        ValueError: There are no rounds, an edge is not a pair of two different clients, or the
+            rounds together do not connect the clients.
+
+    Examples:
+        >>> fastkl.topology.from_rounds(3, [[(0, 1)], [(1, 2)]]).sources(1, round=1)
+        {2: 0.5}
+    """
     return _from_pairs(f"from_rounds({n}, ...)", n, rounds, directed)
 
 
 def from_matrix(w: Any) -> Graph:
-    """A graph from weights: w[i][j] is the weight that client i gives client j.
+    """A graph with the weights that you choose.
 
-    Columns must sum to 1. Every optimizer but SGP needs rows that sum to 1 too.
+    Args:
+        w: A square tensor, array or nested list, in which `w[i][j]` is the weight that client i
+            gives client j. Columns must sum to 1. Every optimizer but SGP needs rows that do too.
+
+    Returns:
+        A fixed graph, with an edge wherever a weight is not zero.
+
+    Raises:
+        ValueError: `w` is not square, a weight is negative or not finite, a column does not sum
+            to 1, or the clients would never come to agree.
+
+    Examples:
+        >>> fastkl.topology.from_matrix([[0.75, 0.25], [0.25, 0.75]]).sources(0)
+        {1: 0.25}
     """
     try:
         weights = torch.as_tensor(w, dtype=torch.float64).numpy(force=True)
@@ -107,7 +264,7 @@ def from_matrix(w: Any) -> Graph:
     for j in np.flatnonzero(abs(weights.sum(0) - 1) > TOLERANCE)[:1]:
         raise ValueError(f"column {j} of w sums to {weights[:, j].sum():.7g}, not 1")
     receivers, senders = np.nonzero(weights * (1 - np.eye(n)))
-    links = Links.sorted(n, receivers, senders, weights[receivers, senders])
+    links = MixingMatrix.sorted(n, receivers, senders, weights[receivers, senders])
     graph = Graph(f"from_matrix({n}×{n})", [links])
     if not weights.diagonal().any() and np.sort(abs(np.linalg.eigvals(weights)))[-2] > 1 - 1e-9:
         raise ValueError("w is periodic, so the clients would never agree: use (w + I) / 2")
@@ -130,15 +287,15 @@ def _distinct(n: int, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.divmod(np.unique(receivers * n + senders), n)
 
 
-def _even(n: int, edges: np.ndarray) -> Links:
-    return Links.split_evenly(int(n), *_distinct(n, edges))
+def _even(n: int, edges: np.ndarray) -> MixingMatrix:
+    return MixingMatrix.split_evenly(int(n), *_distinct(n, edges))
 
 
-def _metropolis(n: int, edges: np.ndarray) -> Links:
+def _metropolis(n: int, edges: np.ndarray) -> MixingMatrix:
     receivers, senders = _distinct(n, np.concatenate([edges, edges[:, ::-1]]))
     degrees = np.bincount(receivers, minlength=n)
     weights = 1 / (1 + np.maximum(degrees[receivers], degrees[senders]))
-    return Links.sorted(int(n), receivers, senders, weights)
+    return MixingMatrix.sorted(int(n), receivers, senders, weights)
 
 
 def _undirected(name: str, n: int, edges: np.ndarray) -> Graph:

@@ -91,7 +91,7 @@ def connect(
             # Ranks with different graphs would wait for channels that the others never open.
             _require_same_graph(rank, dict(enumerate(transport.rendezvous.gather(identity))))
             # One communicator can't go on without one of its ranks.
-            may_use_nccl = on_failure == "raise" and graph.size > 1 and nccl.in_default_group()
+            may_use_nccl = on_failure == "raise" and graph.size > 1
         if graph.size != transport.size:
             raise ValueError(
                 f"{graph} has {graph.size} clients, but {transport.size} ranks are running"
@@ -123,7 +123,7 @@ class DistributedPeer(Peer):
         counts: Every client's number of samples, if they were given.
         on_failure: "raise" or "continue", when a neighbour fails.
         copies_weights: Whether an optimizer starts from client 0's weights.
-        may_use_nccl: Whether to send through NCCL if every rank has a GPU of its own.
+        may_use_nccl: Whether to send through NCCL, if every rank has it and a GPU of its own.
     """
 
     def __init__(
@@ -203,7 +203,8 @@ class DistributedPeer(Peer):
     def check_consistent(self, step: int, run_config: RunConfig, device: torch.device) -> None:
         with self._failing_together():
             own = {"step": step, "loading of a checkpoint": self._restarted, **run_config}
-            gpu = nccl.gpu_identity(device) if self._may_use_nccl else None
+            offers_nccl = self._may_use_nccl and nccl.in_default_group()
+            gpu = nccl.gpu_identity(device) if offers_nccl else None
             found = self._collectives.gather("its first step", [own, gpu])
             _require_same_configs(self.rank, {j: config for j, (config, _) in found.items()})
             if self._restarted:
@@ -292,6 +293,10 @@ class DistributedPeer(Peer):
 
     def _stop(self, error: BaseException) -> None:
         self._failure = error
+        # News of a broken channel can come round the graph before its own link is next read.
+        for link in self._links.values():
+            if isinstance(error, PeerError) and error.__cause__ is None and link.ended is not None:
+                error.__cause__ = link.ended.__cause__
         logger.info("client %d stops: %r", self.rank, error)
         self._links.say_goodbye(_for_neighbours(error, self.rank))
         self._delivery.abort()

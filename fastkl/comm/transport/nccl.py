@@ -22,7 +22,7 @@ Transfers = Sequence[tuple[int, Tensor]]
 
 def in_default_group() -> bool:
     # After a bare init_process_group(), get_backend() is "undefined" but this is "cuda:nccl".
-    return "nccl" in dist.get_backend_config()
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
 
 
 def gpu_identity(device: torch.device) -> str | None:
@@ -63,9 +63,12 @@ class Communicator:
 
     def finish(self) -> None:
         """Raises if the batch failed. Before `done()`, it could block the stream for good."""
-        for work in self._works:
+        works, self._works = self._works, []
+        for work in works:
             work.wait()
-        self._works = []
+        # A batch that the watchdog has aborted looks finished, though its vectors are partial.
+        if works and (error := self._group._get_backend(self.device).get_error().name) != "SUCCESS":
+            raise RuntimeError(f"torch's watchdog reports {error}")
 
     def close(self, abort: bool) -> None:
         """Only the first call counts. An abort ends a batch in flight, and waits for no rank."""
