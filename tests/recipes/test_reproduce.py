@@ -96,6 +96,7 @@ def test_the_medium_scale_is_four_runs_of_one_size(tmp_path):
     runs = reproduce.plan(["all"], "medium", tmp_path, {}).runs.values()
     assert [c.method for c in runs] == ["CentralizedAdam", "CorrectedAdam", "KLAdam", "QGM"]
     assert [c.batch for c in runs] == [256, 32, 32, 32]
+    assert {c.alpha for c in runs} == {0.01}
     assert {(c.data, c.samples, c.size, c.model, c.epochs, c.augment, c.compile) for c in runs} == {
         ("cifar100", None, None, "resnet18", 20, True, True)
     }

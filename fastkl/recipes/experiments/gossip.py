@@ -48,8 +48,8 @@ _SMALL_LR = {
 # On an H100, a step of 256 images took 12 ms in a prototype of the compiled loop. That makes 50 s
 # for 20 epochs, which leaves about a minute for compiling, scoring and checkpoints.
 _MEDIUM: RunSettings = {
-    "data": "cifar100", "model": "resnet18", "epochs": 20, "weight_decay": 5e-4, "augment": True,
-    "warmup": 0.03, "compile": True, "evaluations": 4,
+    "data": "cifar100", "alpha": 0.01, "model": "resnet18", "epochs": 20, "weight_decay": 5e-4,
+    "augment": True, "warmup": 0.03, "compile": True, "evaluations": 4,
 }  # fmt: skip
 _MEDIUM_BATCH = 256
 # Untuned. The centralized rate worked once on this network, and each of the others was the best
@@ -110,7 +110,7 @@ def label_skew_at_medium() -> Experiment:
     row, published = "α = 0.01", _accuracies(_AT_ALPHA_001)
     pooled = {"method": "CentralizedAdam", "lr": _MEDIUM_CENTRALIZED_LR}
     cells = [Cell(row, "CentralizedAdam", {**_MEDIUM, **pooled, "batch_size": _MEDIUM_BATCH})]
-    skewed = {**_MEDIUM, "alpha": 0.01, "batch_size": _MEDIUM_BATCH // 8}
+    skewed = {**_MEDIUM, "batch_size": _MEDIUM_BATCH // 8}
     cells += [
         Cell(row, method, {**skewed, "method": method, "lr": lr}, published.get(method, {}))
         for method, lr in _MEDIUM_LR.items()
