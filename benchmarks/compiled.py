@@ -2,35 +2,34 @@
 
 import torch
 
-from fastkl.ops import reference_rules
+from fastkl.ops import NeighbourMessage, RuleContext
 
 
-def compiled_step(passes):
+def compiled_step(ours, passes):
     """One step, given its passes. It has its own weights, state and outboxes."""
     torch.compiler.reset()
-    size, like = passes[0].tensors.layout.size, passes[0].steps
+    layout, like, vectors, _ = ours._prepared.state
+    size, steps = layout.size, int(like[0])
     x, g = like.new_empty(size).uniform_(-0.1, 0.1), like.new_empty(size).uniform_(-0.01, 0.01)
-    state = {
-        n: v.clone() for work in passes for n, v in zip(work.phase.state, work.state, strict=True)
-    }
+    state = {name: vector.clone() for name, vector in vectors.items()}
     calls = [
-        _compiled_pass(work, x, g, [state[name] for name in work.phase.state]) for work in passes
+        _compiled_pass(args, steps, x, g, [state[name] for name in args.phase.state])
+        for args in passes
     ]
     return lambda: [call() for call in calls]
 
 
-def _compiled_pass(work, x, g, state):
-    rule, settings = getattr(reference_rules, work.phase.name), work.settings[0]
-    inbox, t = work.inbox, int(work.steps[0])
-    heard = (
+def _compiled_pass(args, steps, x, g, state):
+    rule, scalars, inbox = args.phase.function, args.scalars[0], args.inbox
+    received = (
         [(w, m.vector, m.moment) for m, w in zip(inbox.neighbours, inbox.weights, strict=True)]
         if inbox
         else []
     )
-    wire, own_moment = (inbox.own.main.dtype, inbox.own.moment) if inbox else (None, None)
+    sent_as, own_moment = (inbox.own.main.dtype, inbox.own.moment) if inbox else (None, None)
     outbox = (
-        [v.clone() for v in (work.outbox.vector, work.outbox.moment) if v is not None]
-        if work.outbox
+        [v.clone() for v in (args.outbox.vector, args.outbox.moment) if v is not None]
+        if args.outbox
         else []
     )
 
@@ -39,15 +38,15 @@ def _compiled_pass(work, x, g, state):
 
     @torch.compile(fullgraph=True, dynamic=False)
     def run():
-        client = reference_rules.Client(
-            x, settings, settings.lr, t, True, g if work.phase.gradient else None,
-            [reference_rules.Neighbour(w, widened(a), widened(b)) for w, a, b in heard],
-            wire, widened(own_moment),
+        context = RuleContext(
+            x, g if args.phase.gradient else None, scalars.lr, {}, steps, True, scalars,
+            [NeighbourMessage(w, widened(a), widened(b)) for w, a, b in received],
+            sent_as, widened(own_moment),
         )  # fmt: skip
-        results = rule(client, *state)
-        published = client.x if client.message is None else client.message, client.moment
+        results = rule(context, *state)
+        published = context.x if context.message is None else context.message, context.moment
         for vector, result in zip(
-            [x, *state, *outbox], [client.x, *results, *published], strict=False
+            [x, *state, *outbox], [context.x, *results, *published], strict=False
         ):
             if result is not vector:
                 vector.copy_(result)

@@ -49,7 +49,9 @@ def pytest_terminal_summary(terminalreporter, config):
             *([row.get(c, "") for c in columns] for row in rows),
         ]
         lines += [f"{title}:", "", *(f"| {' | '.join(line)} |" for line in cells), ""]
-    terminalreporter.section("medians of interleaved rounds; under a peer, our time over its")
+    terminalreporter.section(
+        "medians of interleaved rounds; a competitor's column is fastkl's time divided by its"
+    )
     terminalreporter.write_line("\n".join(lines))
     if file := config.getoption("--table"):
         file.parent.mkdir(parents=True, exist_ok=True)

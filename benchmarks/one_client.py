@@ -73,8 +73,8 @@ def optimizer(case, params, backend="auto"):
     """Past its first rounds, in which every message holds the second moment."""
     rule, options = RULES[case.rule]
     if case.degree:
-        wire = torch.bfloat16 if "bfloat16" in case.form else None
-        options = {**options, "peer": StillPeer(case.degree), "message_dtype": wire}
+        sent_as = torch.bfloat16 if "bfloat16" in case.form else None
+        options = {**options, "peer": StillPeer(case.degree), "message_dtype": sent_as}
     ours = rule(params, lr=1e-6, backend=backend, **options)
     for _ in range(2):
         ours.step()
@@ -85,27 +85,27 @@ def optimizer(case, params, backend="auto"):
 
 
 def passes_of_steps(ours, steps):
-    passes, backend = [], ours._backend
+    passes, run = [], ours._prepared.run
 
-    def recording(work):
-        passes.append(work)
-        backend.run(work)
+    def recording(args):
+        passes.append(args)
+        run(args)
 
-    with mock.patch.object(ours, "_backend", backend._replace(run=recording)):
+    with mock.patch.object(ours._prepared, "run", recording):
         for _ in range(steps):
             ours.step()
     return passes
 
 
-def bytes_moved(work):
+def bytes_moved(ours, args):
     """What a pass must read and write."""
-    params, phase = work.tensors.params, work.phase
+    params, phase = ours._prepared.params.params, args.phase
     count, weights = sum(p.numel() for p in params), sum(p.nbytes for p in params)
-    held = weights + (0 if work.residual is None else 4 * count)
+    held = weights + (0 if ours._prepared.state.residual is None else 4 * count)
     total = 2 * held + weights * phase.gradient
     total += sum(4 * count * (1 if name in phase.read_only else 2) for name in phase.state)
-    messages = [*(work.inbox.neighbours if work.inbox else ()), work.outbox or ()]
+    messages = [*(args.inbox.neighbours if args.inbox else ()), args.outbox or ()]
     vectors = [vector for message in messages for vector in message if vector is not None]
-    if phase.name == "corrected_mix":
-        vectors.append(work.inbox.own.moment)
+    if phase.kernel == "corrected_mix":
+        vectors.append(args.inbox.own.moment)
     return total + sum(count * vector.itemsize for vector in vectors)

@@ -8,10 +8,9 @@ import torch
 from benchmarks import one_client, timing
 from benchmarks.compiled import compiled_step
 from benchmarks.one_client import RULES, Case
-from benchmarks.shapes import MODELS
 from benchmarks.torch_rules import TorchRule
 
-OTHER_MODELS = [model for model in MODELS if model != "ResNet-50"]
+OTHER_MODELS = "100k", "2,000 tiny", "U-Net", "240M"
 OURS = "KLAdam", "CorrectedAdam"
 TABLES = {
     "ResNet-50": [
@@ -21,11 +20,12 @@ TABLES = {
     ],
     "Other forms of ResNet-50": [
         *(Case(rule, form="bfloat16 messages") for rule in (*OURS, "KLAdam means only")),
-        *(
-            Case("KLAdam", degree=d, form=form)
-            for form in ("bfloat16", "channels-last")
-            for d in (0, 2)
-        ),
+        *(Case("KLAdam", degree=degree, form="bfloat16") for degree in (0, 2)),
+    ],
+    "Channels-last": [
+        Case("KLAdam", model, degree, "channels-last")
+        for model in ("ResNet-34", "ResNet-50")
+        for degree in (0, 2)
     ],
     "Other models": [
         *(Case("KLAdam", model, 0) for model in OTHER_MODELS if model != "240M"),
@@ -43,13 +43,17 @@ def peers_of(case, ours, params, passes):
     peers = {"fused Adam": torch.optim.Adam(params, lr=1e-6, fused=True).step}
     if case.model == "240M":
         return peers  # The others' state would not fit 24 GB.
+    if case.form == "channels-last":
+        plain = case._replace(form="float32")
+        contiguous = one_client.optimizer(plain, one_client.parameters(plain, params[0].device))
+        return peers | {"contiguous": contiguous.step}
     if not case.degree:
         peers["in-place"] = torch.optim.Adam(params, lr=1e-6, foreach=False).step
         peers["foreach"] = torch.optim.Adam(params, lr=1e-6, foreach=True).step
     elif case.form == "float32" and case.rule.startswith(OURS):
         peers |= {"in-place": TorchRule(ours, False), "foreach": TorchRule(ours, True)}
     if case.model == "ResNet-50" and case.form in ("float32", "bfloat16 messages"):
-        peers["compiled"] = compiled_step(passes)
+        peers["compiled"] = compiled_step(ours, passes)
     if case.degree and case.form == "float32" and importlib.util.find_spec("decent_dp"):
         from decent_dp.optim import AccumAdamW
 
@@ -72,14 +76,16 @@ def test_step(table, case, device, copy, benchmark, report):
     params = one_client.parameters(case, device)
     ours = one_client.optimizer(case, params)
     passes = one_client.passes_of_steps(ours, PERIOD)
-    moved = sum(map(one_client.bytes_moved, passes)) / PERIOD
+    moved = sum(one_client.bytes_moved(ours, args) for args in passes) / PERIOD
     peers = {"copy": copy, **peers_of(case, ours, params, passes[: len(passes) // PERIOD])}
     periods = {"ours": PERIOD if case.rule == "CorrectedAdam" else 1, "Decent-DP": ACCUMULATED}
     seconds, ratios = timing.interleaved(benchmark, ours.step, peers, periods=periods)
     assert all(param.isfinite().all() for param in params)
     row = {"Step": case.rule, "Degree": str(case.degree or "alone")}
-    if table != "ResNet-50":
-        row |= {"Form": case.form} | ({"Model": case.model} if table == "Other models" else {})
+    if table.startswith("Other"):
+        row["Form"] = case.form
+    if "ResNet-50" not in table:
+        row["Model"] = case.model
     vector = 4 * sum(param.numel() for param in params)
     row |= {"Vectors": f"{moved / vector:.3g}", **timing.bandwidth(moved, seconds, ratios)}
     report(table, row | {name: f"{ratio:.2f}" for name, ratio in ratios.items()})

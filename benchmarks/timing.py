@@ -9,7 +9,22 @@ ROUNDS, WARM_UP = 15, 3
 _LEAST_SECONDS = 0.01
 
 
+class AfterSetup:
+    """A call that needs some work before it each time, which is not timed."""
+
+    def __init__(self, setup, call):
+        self.setup, self.call = setup, call
+
+    def seconds(self):
+        self.setup()
+        return seconds(self.call, 1)
+
+
 def seconds(call, repeats):
+    if isinstance(call, AfterSetup):
+        return sum(call.seconds() for _ in range(repeats)) / repeats
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
         call()

@@ -32,16 +32,16 @@ def put(out, operation, first, *rest, **options):
 
 class TorchRule:
     def __init__(self, ours, foreach):
-        """It reads what `ours` last heard, and starts from a copy of its state."""
-        params, layout = ours.param_groups[0]["params"], ours._store.layout
-        self.settings, self.t = ours._settings(ours.param_groups[0]), int(ours._store.steps[0])
+        """It reads what `ours` last received, and starts from a copy of its state."""
+        params, (layout, steps, vectors, _) = ours.param_groups[0]["params"], ours._prepared.state
+        self.scalars, self.t = ours._scalars(ours.param_groups[0]), int(steps[0])
         self.weight, self.geometry = 1 / ours.peer.graph.size, getattr(ours, "geometry", None)
         self.moments = getattr(ours, "precision_every", 1) < 1000
 
         def views(vector):
             return [layout.view(vector, index) for index in range(len(params))]
 
-        own, heard = ours._gossip.outbox.last, ours.peer.messages.values()
+        own, received = ours._gossip.outbox.last, ours.peer.messages.values()
         columns = [
             params,
             [p.grad for p in params],
@@ -53,9 +53,9 @@ class TorchRule:
         else:
             scratch = params[0].new_zeros(3, max(p.numel() for p in params))
             columns += [[row[: p.numel()].view_as(p) for p in params] for row in scratch]
-        columns += [views(vector.clone()) for vector in ours._store.vectors.values()]
+        columns += [views(vector.clone()) for vector in vectors.values()]
         self.own = len(columns)
-        columns += [views(vector) for m in heard for vector in (m.vector, m.moment)]
+        columns += [views(vector) for m in received for vector in (m.vector, m.moment)]
         self.rows = (
             [[Each(column) for column in columns]] if foreach else list(zip(*columns, strict=True))
         )
@@ -64,16 +64,16 @@ class TorchRule:
     def __call__(self):
         self.t += 1
         for row in self.rows:
-            heard = list(zip(row[self.own :: 2], row[self.own + 1 :: 2], strict=True))
-            (self.kl_adam if self.geometry else self.corrected_adam)(*row[: self.own], heard)
+            received = list(zip(row[self.own :: 2], row[self.own + 1 :: 2], strict=True))
+            (self.kl_adam if self.geometry else self.corrected_adam)(*row[: self.own], received)
 
-    def kl_adam(self, x, g, sent, moment, total, mixed, term, m, v, heard):
-        s, w, natural = self.settings, self.weight, self.geometry == "natural"
+    def kl_adam(self, x, g, sent, moment, total, mixed, term, m, v, received):
+        s, w, natural = self.scalars, self.weight, self.geometry == "natural"
         n, prior = s.samples, s.prior
         total.zero_()
         if self.moments:
             mixed.copy_(moment)
-        for weights, other in heard:
+        for weights, other in received:
             put(term, "sub", weights, x)
             if self.moments:
                 mixed.add_(other)
@@ -102,9 +102,9 @@ class TorchRule:
         if self.moments and not natural:
             moment.reciprocal_()
 
-    def corrected_adam(self, x, g, sent, root, step, scale, term, v, m, y, d, heard):
+    def corrected_adam(self, x, g, sent, root, step, scale, term, v, m, y, d, received):
         """A round that sends no second moment, which is the cheaper kind."""
-        s, w = self.settings, self.weight
+        s, w = self.scalars, self.weight
         v.mul_(s.beta2).addcmul_(g, g, value=1 - s.beta2)
         put(scale, "mul", v, 1 / (1 - s.beta2**self.t)).sqrt_().add_(s.eps)
         put(step, "add", y, g, alpha=(1 - s.beta1) * s.lr).div_(scale).add_(d)
@@ -113,7 +113,7 @@ class TorchRule:
         sent.copy_(x)
         y.mul_(s.retention)
         step.zero_()
-        for weights, other in heard:
+        for weights, other in received:
             step.add_(put(term, "sub", weights, x), alpha=w)
             y.addcmul_(
                 put(scale, "minimum", root, other).add_(s.eps), term, value=-s.correction * w

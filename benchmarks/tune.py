@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import one_client, timing
 from benchmarks.one_client import Case
-from fastkl.ops import tuning
+from fastkl.ops.step import tuning
 
 CASES = Case("KLAdam", degree=0), Case("KLAdam"), Case("CorrectedAdam")
 

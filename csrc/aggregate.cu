@@ -42,7 +42,7 @@ const char* message(cudaError_t error) { return error ? cudaGetErrorString(error
 
 }  // namespace
 
-const char* obstacle(int device) {
+const char* unavailable_reason(int device) {
   cudaFuncAttributes attributes;
   if (!cudaSetDevice(device)) cudaFuncGetAttributes(&attributes, squares_kernel<float>);
   return message(cudaGetLastError());

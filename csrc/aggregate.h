@@ -41,7 +41,7 @@ FASTKL_DECLARE_AGGREGATE(avx512)
 
 // Each returns CUDA's error message, or null.
 namespace cuda {
-const char* obstacle(int device);
+const char* unavailable_reason(int device);
 const char* sum_squares(const Vectors& vectors, double* parts, int device, void* stream);
 const char* weighted_sum(const Sum& sum, int device, void* stream);
 }  // namespace cuda

@@ -7,21 +7,21 @@ namespace fastkl::FASTKL_ISA {
 
 // How a message stores its elements.
 template <class T>
-struct ExactWire {
+struct ExactFormat {
   using Stored = T;
   static FASTKL_INLINE Vector<T> round(Vector<T> value) { return value; }
   static FASTKL_INLINE Vector<T> narrow(Vector<T> value) { return value; }
   static FASTKL_INLINE Vector<T> widen(Vector<T> stored) { return stored; }
 };
 
-struct BFloat16Wire : BFloat16 {
+struct BFloat16Format : BFloat16 {
   using Stored = uint16_t;
 };
 
 // Weighted sums over the neighbours.
 template <class T, class V>
 struct Sums {
-  T taken;          // Σ w
+  T weight_sum;          // Σ w
   V pull;           // Σ w δ, with δ = q(xⱼ) − q(xᵢ)
   V first, second;  // Σ w of the rule's own two terms
 };
@@ -31,40 +31,43 @@ struct Terms {
   V first, second;
 };
 
-template <class T, class Wire, int N>
+template <class T, class Format, int N>
 struct Lanes {
   using V = Pack<Vector<T>, N>;
-  using Stored = typename Wire::Stored;
-  using Packed = Pack<decltype(Wire::narrow(Vector<T>{})), N>;
+  using Stored = typename Format::Stored;
+  using Packed = Pack<decltype(Format::narrow(Vector<T>{})), N>;
 
-  int64_t at = 0;  // in a flat vector
+  int64_t at = 0;  // in the run of elements that the pointers start at
   V x{}, g{};
   Stored *main_to = nullptr, *moment_to = nullptr;  // where what is published goes
 
-  // A frozen parameter hears nothing and keeps its state, but still publishes.
-  Lanes(const Pass& whole, bool frozen) : pass(whole), frozen(frozen) {
-    if (frozen) {
-      pass.degree = 0;
-      pass.own_moment = nullptr;
+  // A frozen parameter keeps its state, but still publishes.
+  FASTKL_INLINE Lanes(const KernelArgs& args, const Row& row, int64_t first)
+      : neighbours(args.neighbours), degree(row.mixes ? args.degree : 0),
+        own(row.mixes ? args.own_moment : nullptr), in_message(row.message_offset + first),
+        frozen(row.frozen), sends(args.outbox), sends_moment(args.outbox_moment) {
+    for (int k = 0; k < kMostStateVectors; ++k) {
+      T* const vector = reinterpret_cast<T*>(args.state[k]);
+      state[k] = vector ? vector + row.state_offset + first : nullptr;
     }
   }
 
-  FASTKL_INLINE bool has(int state) const { return pass.state[state]; }
-  FASTKL_INLINE V get(int state) const { return V::at(pass.state[state] + at * sizeof(T)); }
-  FASTKL_INLINE void set(int state, V value) {
-    if (!frozen) value.write(pass.state[state] + at * sizeof(T));
+  FASTKL_INLINE bool has(int k) const { return state[k]; }
+  FASTKL_INLINE V get(int k) const { return V::at(state[k] + at); }
+  FASTKL_INLINE void set(int k, V value) {
+    if (!frozen) value.write(state[k] + at);
   }
 
-  FASTKL_INLINE bool hears_moments() const { return pass.own_moment; }
-  FASTKL_INLINE V own_moment() const { return read(pass.own_moment, at); }
-  static FASTKL_INLINE V sent(V value) { return value.template map<Wire::round>(); }
+  FASTKL_INLINE bool has_moments() const { return own; }
+  FASTKL_INLINE V own_moment() const { return read(own, at); }
+  static FASTKL_INLINE V sent(V value) { return value.template map<Format::round>(); }
 
   FASTKL_INLINE V pull(V value) const {
-    const V own = sent(value);
+    const V published = sent(value);
     V sum{};
-    for (int64_t j = 0; j < pass.degree; ++j) {
-      const Neighbour& neighbour = pass.neighbours[j];
-      sum += T(neighbour.weight) * (read(neighbour.main, kHeader + at) - own);
+    for (int64_t j = 0; j < degree; ++j) {
+      const Neighbour& neighbour = neighbours[j];
+      sum += T(neighbour.weight) * (read(neighbour.main, kHeader + at) - published);
     }
     return sum;
   }
@@ -72,14 +75,14 @@ struct Lanes {
   // `terms` maps a neighbour's δ and moment to Terms.
   template <class Function>
   FASTKL_INLINE Sums<T, V> sums(Function terms) const {
-    const V own = sent(x);
+    const V published = sent(x);
     Sums<T, V> sums{};
-    for (int64_t j = 0; j < pass.degree; ++j) {
-      const Neighbour& neighbour = pass.neighbours[j];
+    for (int64_t j = 0; j < degree; ++j) {
+      const Neighbour& neighbour = neighbours[j];
       const T weight = neighbour.weight;
-      const V delta = read(neighbour.main, kHeader + at) - own;
+      const V delta = read(neighbour.main, kHeader + at) - published;
       const Terms<V> term = terms(delta, read(neighbour.moment, at));
-      sums.taken += weight;
+      sums.weight_sum += weight;
       sums.pull += weight * delta;
       sums.first += weight * term.first;
       sums.second += weight * term.second;
@@ -88,9 +91,9 @@ struct Lanes {
   }
 
   FASTKL_INLINE void publish(V value) {
-    if (pass.outbox) write(main_to, value);
+    if (sends) write(main_to, value);
   }
-  FASTKL_INLINE bool publishes_moment() const { return pass.outbox_moment; }
+  FASTKL_INLINE bool publishes_moment() const { return sends_moment; }
   FASTKL_INLINE void publish_moment(V value) { write(moment_to, value); }
 
   FASTKL_INLINE bool published_finite(int lanes) const {
@@ -102,17 +105,23 @@ struct Lanes {
   }
 
  private:
-  Pass pass;  // a copy, so that the compiler knows that no store changes it
-  const bool frozen;
+  // Copies, so that the compiler knows that no store changes them.
+  T* state[kMostStateVectors];
+  const Neighbour* const neighbours;
+  const int64_t degree;
+  const char* const own;
+  const int64_t in_message;
+  const bool frozen, sends, sends_moment;
   Vector<T> poison{};  // NaN in the lanes that published something not finite
 
-  static FASTKL_INLINE V read(const char* message, int64_t index) {
-    return Packed::at(message + index * sizeof(Stored)).template map<Wire::widen>();
+  FASTKL_INLINE V read(const char* message, int64_t index) const {
+    const char* from = message + (in_message + index) * sizeof(Stored);
+    return Packed::at(from).template map<Format::widen>();
   }
 
   FASTKL_INLINE void write(Stored* to, V value) {
     for (const Vector<T>& part : sent(value).parts) poison += part * T(0);
-    value.template map<Wire::narrow>().write(to);
+    value.template map<Format::narrow>().write(to);
   }
 };
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "aggregate.h"
+#include "guard.h"
 #include "step.h"
 
 namespace py = pybind11;
@@ -20,7 +21,7 @@ namespace {
 
 struct InstructionSet {
   const char* name;
-  bool (*run)(const Pass&);
+  bool (*run)(const KernelArgs&);
   void (*sum_squares)(const Vectors&, double*, int);
   void (*weighted_sum)(const Sum&, int);
 };
@@ -71,41 +72,47 @@ bool is_finite(const char* message, size_t element_size) {
   return std::memcmp(message, &zero, element_size) == 0;
 }
 
-void step(const std::string& phase, const Array<int64_t>& rows, const Array<int64_t>& walks,
-          const Array<double>& settings, int state_dtype, bool bfloat16_messages,
-          const std::vector<uintptr_t>& state, uintptr_t steps, uintptr_t residual,
-          const std::vector<std::tuple<uintptr_t, uintptr_t, double>>& heard, uintptr_t own_moment,
-          uintptr_t outbox, uintptr_t outbox_moment, double loss_scale, bool overflow,
-          int threads) {
+using GroupValues = std::array<double, sizeof(GroupScalars) / sizeof(double)>;
+
+void step(const std::string& kernel, const Array<int64_t>& rows, const Array<int64_t>& addresses,
+          const Array<int64_t>& strides, int state_dtype, bool bfloat16_messages, uintptr_t steps,
+          uintptr_t residual, const std::vector<GroupValues>& groups,
+          const std::vector<uintptr_t>& state,
+          const std::vector<std::tuple<uintptr_t, uintptr_t, double>>& received,
+          uintptr_t own_moment, uintptr_t outbox, uintptr_t outbox_moment, double loss_scale,
+          bool overflow, int threads) {
   if (state.size() > kMostStateVectors) throw std::invalid_argument("too many state vectors");
   const size_t element_size = bfloat16_messages ? 2 : state_dtype == kFloat64 ? 8 : 4;
   std::vector<Neighbour> neighbours;
-  for (const auto& [main, moment, weight] : heard) {
+  for (const auto& [main, moment, weight] : received) {
     if (is_finite(pointer(main), element_size)) {
       neighbours.push_back({pointer(main), pointer(moment), weight});
     }
   }
-  Pass pass{};
-  pass.phase = phase.c_str();
-  pass.rows = records<Row>(rows);
-  pass.row_count = rows.shape(0);
-  pass.walks = walks.data();
-  pass.settings = records<Settings>(settings);
-  pass.state_dtype = static_cast<DType>(state_dtype);
-  pass.bfloat16_messages = bfloat16_messages;
-  for (size_t k = 0; k < state.size(); ++k) pass.state[k] = pointer(state[k]);
-  pass.steps = pointer(steps);
-  pass.residual = pointer(residual);
-  pass.neighbours = neighbours.data();
-  pass.degree = neighbours.size();
-  pass.own_moment = pointer(own_moment);
-  pass.outbox = pointer(outbox);
-  pass.outbox_moment = pointer(outbox_moment);
-  pass.loss_scale = loss_scale;
-  pass.overflow = overflow;
-  pass.threads = threads;
+  std::vector<GroupScalars> scalars(groups.size());
+  for (size_t g = 0; g < groups.size(); ++g) std::memcpy(&scalars[g], &groups[g], sizeof groups[g]);
+  KernelArgs args{};
+  args.kernel = kernel.c_str();
+  args.rows = records<Row>(rows);
+  args.row_count = rows.shape(0);
+  args.strides = strides.data();
+  args.addresses = records<Addresses>(addresses);
+  args.scalars = scalars.data();
+  args.state_dtype = static_cast<DType>(state_dtype);
+  args.bfloat16_messages = bfloat16_messages;
+  for (size_t k = 0; k < state.size(); ++k) args.state[k] = pointer(state[k]);
+  args.steps = pointer(steps);
+  args.residual = pointer(residual);
+  args.neighbours = neighbours.data();
+  args.degree = neighbours.size();
+  args.own_moment = pointer(own_moment);
+  args.outbox = pointer(outbox);
+  args.outbox_moment = pointer(outbox_moment);
+  args.loss_scale = loss_scale;
+  args.overflow = overflow;
+  args.threads = threads;
   py::gil_scoped_release release;
-  if (!chosen.run(pass)) throw std::invalid_argument("there is no kernel for " + phase);
+  if (!chosen.run(args)) throw std::invalid_argument("there is no kernel named " + kernel);
 }
 
 // Where the table of row addresses is, the rows' count and length, and whether they are float64.
@@ -145,17 +152,23 @@ void weighted_sum(const Rows& rows, uintptr_t scales, uintptr_t total, bool accu
 
 #if !defined(FASTKL_CUDA)
 namespace fastkl::cuda {
-const char* obstacle(int) { return "nvcc was not on the PATH when fastkl was built"; }
-const char* sum_squares(const Vectors&, double*, int device, void*) { return obstacle(device); }
-const char* weighted_sum(const Sum&, int device, void*) { return obstacle(device); }
+const char* unavailable_reason(int) { return "nvcc was not on the PATH when fastkl was built"; }
+const char* sum_squares(const Vectors&, double*, int device, void*) { return unavailable_reason(device); }
+const char* weighted_sum(const Sum&, int device, void*) { return unavailable_reason(device); }
 }  // namespace fastkl::cuda
 #endif
 
 PYBIND11_MODULE(_C, module) {
   module.def("step", &step);
+  py::class_<Guard>(module, "Guard")
+      .def(py::init<py::capsule, py::handle, std::vector<Guard::Objects>, Guard::Items,
+                    const Guard::Entries&, const Guard::Objects&, const Guard::Objects&,
+                    const std::vector<size_t>&, Array<int64_t>>())
+      .def("holds", &Guard::holds)
+      .def("follow_params", &Guard::follow_params);
   module.def("sum_squares", &sum_squares, py::call_guard<py::gil_scoped_release>());
   module.def("weighted_sum", &weighted_sum, py::call_guard<py::gil_scoped_release>());
-  module.def("cuda_obstacle", &cuda::obstacle);
+  module.def("cuda_unavailable_reason", &cuda::unavailable_reason);
   module.attr("NORM_PARTS") = kNormParts;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

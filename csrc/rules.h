@@ -16,8 +16,8 @@ struct IgnoresGradient : Rule { static constexpr bool kGradient = false; };
 
 // A weighted mean in difference form, which rounding must not carry below zero.
 template <class V, class T>
-FASTKL_INLINE V mix_positive(V exact, V sent, T taken, V heard) {
-  return max(exact + (heard - taken * sent), heard / 2);
+FASTKL_INLINE V mix_positive(V exact, V sent, T weight_sum, V received) {
+  return max(exact + (received - weight_sum * sent), received / 2);
 }
 
 enum class Geometry { kEuclidean, kExpectation, kNatural };
@@ -26,12 +26,12 @@ template <Geometry kGeometry>
 struct Adam : ReadsGradient {
   FASTKL_APPLY {
     V m = lanes.get(0), v = lanes.get(1);
-    if (kGeometry == Geometry::kEuclidean || !lanes.hears_moments()) {
+    if (kGeometry == Geometry::kEuclidean || !lanes.has_moments()) {
       lanes.x += lanes.pull(lanes.x);
     } else if constexpr (kGeometry == Geometry::kExpectation) {
       const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, delta * delta}; });
       const V own = reciprocal(s.prior + s.samples * s.unbias2_before * v);
-      const V variance = mix_positive(own, lanes.sent(own), sums.taken, sums.first) +
+      const V variance = mix_positive(own, lanes.sent(own), sums.weight_sum, sums.first) +
                          max(sums.second - sums.pull * sums.pull, V{});
       const V mean = m * s.unbias1_before;
       v = max((reciprocal(variance) - s.prior) * s.per_sample, mean * mean) * s.bias2_before;
@@ -39,14 +39,14 @@ struct Adam : ReadsGradient {
     } else {
       const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, other * delta}; });
       const V own = s.prior + s.samples * s.unbias2_before * v;
-      const V precision = mix_positive(own, lanes.sent(own), sums.taken, sums.first);
+      const V precision = mix_positive(own, lanes.sent(own), sums.weight_sum, sums.first);
       v = max((precision - s.prior) * s.per_sample, V{}) * s.bias2_before;
       lanes.x += sums.second / precision;
     }
-    if (s.active) {
-      m += s.fresh1 * (lanes.g + s.floor * lanes.x - m);
-      v = s.beta2 * v + s.fresh2 * lanes.g * lanes.g;
-      lanes.x = s.kept * lanes.x - s.lr * s.unbias1 * m / (sqrt(v * s.unbias2 + s.floor) + s.eps);
+    if (s.has_grad) {
+      m += s.one_minus_beta1 * (lanes.g + s.floor * lanes.x - m);
+      v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
+      lanes.x = s.decay_factor * lanes.x - s.lr * s.unbias1 * m / (sqrt(v * s.unbias2 + s.floor) + s.eps);
     }
     lanes.set(0, m);
     lanes.set(1, v);
@@ -64,7 +64,7 @@ struct Mix : IgnoresGradient {
 
 struct SgdStep : ReadsGradient {
   FASTKL_APPLY {
-    if (s.active) {
+    if (s.has_grad) {
       const V m = s.beta1 * lanes.get(0) + lanes.g + s.weight_decay * lanes.x;
       lanes.set(0, m);
       lanes.x -= s.lr * m;
@@ -75,10 +75,10 @@ struct SgdStep : ReadsGradient {
 
 struct QgmStep : ReadsGradient {
   FASTKL_APPLY {
-    if (s.active) {
+    if (s.has_grad) {
       const V carried = s.beta1 * lanes.get(0);
       const V direction = lanes.g + s.weight_decay * lanes.x + carried;
-      lanes.set(0, carried + s.fresh1 * direction);
+      lanes.set(0, carried + s.one_minus_beta1 * direction);
       lanes.x -= s.lr * direction;
     }
     lanes.publish(lanes.x);
@@ -88,7 +88,7 @@ struct QgmStep : ReadsGradient {
 struct QgmMix : IgnoresGradient {
   FASTKL_APPLY {
     const V pull = lanes.pull(lanes.x);
-    lanes.set(0, lanes.get(0) - s.fresh1 * s.per_lr * pull);
+    lanes.set(0, lanes.get(0) - s.one_minus_beta1 * s.per_lr * pull);
     lanes.x += pull;
   }
 };
@@ -96,7 +96,7 @@ struct QgmMix : IgnoresGradient {
 struct Track : ReadsGradient {
   FASTKL_APPLY {
     V y = lanes.get(0);
-    if (s.active) {
+    if (s.has_grad) {
       const V g = lanes.g + s.weight_decay * lanes.x;
       y += g - lanes.get(1);
       lanes.set(0, y);
@@ -111,7 +111,7 @@ struct TrackStep : IgnoresGradient {
     V y = lanes.get(0);
     y += lanes.pull(y);
     lanes.set(0, y);
-    if (s.active) {
+    if (s.has_grad) {
       const V m = s.beta1 * lanes.get(1) + y;
       lanes.set(1, m);
       lanes.x -= s.lr * m;
@@ -124,16 +124,16 @@ struct TrackStep : IgnoresGradient {
 template <class L, class T, class V = typename L::V>
 FASTKL_INLINE Terms<V> own_step(L& lanes, const Scalars<T>& s) {
   V v = lanes.get(0);
-  if (!s.active) return {sqrt(v * s.unbias2), V{}};
-  v = s.beta2 * v + s.fresh2 * lanes.g * lanes.g;
+  if (!s.has_grad) return {sqrt(v * s.unbias2), V{}};
+  v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
   lanes.set(0, v);
   const V root = sqrt(v * s.unbias2);
-  return {root, s.fresh1 * s.lr * (lanes.g / (root + s.eps) + s.weight_decay * lanes.x)};
+  return {root, s.one_minus_beta1 * s.lr * (lanes.g / (root + s.eps) + s.weight_decay * lanes.x)};
 }
 
 struct CorrectedBank : ReadsGradient {
   FASTKL_APPLY {
-    if (!s.active) return;
+    if (!s.has_grad) return;
     lanes.set(2, lanes.get(2) + own_step(lanes, s).second);
     lanes.x -= s.spread * s.beta1 * lanes.get(1);
   }
@@ -147,9 +147,9 @@ struct CorrectedStep : ReadsGradient {
       step += lanes.get(4);
       lanes.set(4, V{});
     }
-    if (s.active) {
+    if (s.has_grad) {
       const V m = lanes.get(1);
-      lanes.set(1, m + s.rate * (step - s.fresh1 * m));
+      lanes.set(1, m + s.rate * (step - s.one_minus_beta1 * m));
       step += s.spread * s.beta1 * m;
     }
     lanes.x -= step;
@@ -161,18 +161,18 @@ struct CorrectedStep : ReadsGradient {
 struct CorrectedMix : IgnoresGradient {
   static constexpr bool kReadsOwnMoment = true;
   FASTKL_APPLY {
-    if (!lanes.hears_moments()) return;
+    if (!lanes.has_moments()) return;
     const V root = lanes.own_moment();
     const auto sums = lanes.sums([&](V delta, V other) {
       return Terms<V>{(min(root, other) + s.eps) * delta, other * other};
     });
     lanes.x += s.mixing * sums.pull;
-    if (s.active) lanes.set(0, lanes.get(0) - s.rate * s.mixing * sums.pull);
+    if (s.has_grad) lanes.set(0, lanes.get(0) - s.rate * s.mixing * sums.pull);
     lanes.set(1, s.retention * lanes.get(1) - s.correction * sums.first);
     lanes.set(2, s.persistence * lanes.get(2) - s.acceleration * sums.pull);
     if (lanes.has(3)) {
       const V own = lanes.get(3) * s.unbias2;
-      lanes.set(3, mix_positive(own, root * root, sums.taken, sums.second) * s.bias2_before);
+      lanes.set(3, mix_positive(own, root * root, sums.weight_sum, sums.second) * s.bias2_before);
     }
   }
 };

@@ -9,18 +9,20 @@ namespace fastkl::FASTKL_ISA {
 
 template <class T>
 struct Scalars {
-  bool active;  // whether this step has a gradient for the parameter
-  T lr, beta1, beta2, fresh1, fresh2, eps, weight_decay, gain, prior, samples;
-  T per_sample, floor, kept, per_lr;
+  bool has_grad;  // whether this step has a gradient for the parameter
+  T lr, beta1, beta2, one_minus_beta1, one_minus_beta2, eps, weight_decay, grad_scale;
+  T prior, samples, per_sample, floor, decay_factor, per_lr;
   // Adam's 1 − βᵗ and its inverse, before and after this pass. Before any update both are 0.
   T bias2_before, unbias1_before, unbias2_before, unbias1, unbias2;
   T mixing, correction, retention, acceleration, persistence, rate, spread;
 
-  Scalars(const Settings& s, double loss_scale, double before, double after, bool active)
-      : active(active), lr(s.lr), beta1(s.beta1), beta2(s.beta2), fresh1(1 - s.beta1),
-        fresh2(1 - s.beta2), eps(s.eps), weight_decay(s.weight_decay), gain(s.gain / loss_scale),
-        prior(s.prior), samples(s.samples), per_sample(1 / s.samples), floor(s.prior / s.samples),
-        kept(1 - s.lr * s.weight_decay), per_lr(s.lr > 0 ? 1 / s.lr : 0),
+  Scalars() = default;
+  Scalars(const GroupScalars& s, double loss_scale, double before, double after, bool has_grad)
+      : has_grad(has_grad), lr(s.lr), beta1(s.beta1), beta2(s.beta2),
+        one_minus_beta1(1 - s.beta1), one_minus_beta2(1 - s.beta2), eps(s.eps),
+        weight_decay(s.weight_decay), grad_scale(s.grad_scale / loss_scale), prior(s.prior),
+        samples(s.samples), per_sample(1 / s.samples), floor(s.prior / s.samples),
+        decay_factor(1 - s.lr * s.weight_decay), per_lr(s.lr > 0 ? 1 / s.lr : 0),
         bias2_before(bias(s.beta2, before)), unbias1_before(unbias(s.beta1, before)),
         unbias2_before(unbias(s.beta2, before)), unbias1(unbias(s.beta1, after)),
         unbias2(unbias(s.beta2, after)), mixing(s.mixing), correction(s.correction),

@@ -1,17 +1,18 @@
 // Moves a tile of a parameter or gradient between its own layout and dtype and a plain array.
 #pragma once
 
-#include "simd.h"
+#include "pack.h"
 
 namespace fastkl::FASTKL_ISA {
 
 constexpr int kTile = 512;
 
-// A tensor's elements from `first` on, in row-major order. `walk` is null if it is contiguous.
+// A tensor's elements from `first` on, in the flat buffers' order. `strides` is null if that is
+// how they lie.
 struct Span {
   char* data;
   DType dtype;
-  const int64_t* walk;
+  const int64_t* strides;
   int64_t first;
   int count;
 };
@@ -20,14 +21,14 @@ FASTKL_INLINE int size_of(DType dtype) { return dtype == kFloat64 ? 8 : dtype ==
 
 // Calls visit(position in the tile, position in memory) for each element.
 template <class Visit>
-FASTKL_INLINE void walk_over(const Span& span, Visit visit) {
-  if (!span.walk) {
+FASTKL_INLINE void for_each_element(const Span& span, Visit visit) {
+  if (!span.strides) {
     for (int i = 0; i < span.count; ++i) visit(i, span.first + i);
     return;
   }
   struct Dimension { int64_t size, stride; };
-  const int64_t rank = span.walk[0];
-  const auto* dimensions = reinterpret_cast<const Dimension*>(span.walk + 1);
+  const int64_t rank = span.strides[0];
+  const auto* dimensions = reinterpret_cast<const Dimension*>(span.strides + 1);
   int64_t index[kMostDimensions], position = 0, rest = span.first;
   index[0] = 0;
   for (int d = 0; d < rank; ++d) {
@@ -54,14 +55,14 @@ FASTKL_INLINE int padded(int count) { return (count + kAlignment - 1) / kAlignme
 template <class Stored, class T>
 FASTKL_INLINE void gather_as(const Span& span, T* tile) {
   const auto* data = reinterpret_cast<const Stored*>(span.data);
-  walk_over(span, [&](int i, int64_t at) { tile[i] = data[at]; });
+  for_each_element(span, [&](int i, int64_t at) { tile[i] = data[at]; });
   for (int i = span.count; i < padded(span.count); ++i) tile[i] = 0;
 }
 
 template <class Stored, class T>
 FASTKL_INLINE void scatter_as(const Span& span, const T* tile) {
   auto* data = reinterpret_cast<Stored*>(span.data);
-  walk_over(span, [&](int i, int64_t at) { data[at] = static_cast<Stored>(tile[i]); });
+  for_each_element(span, [&](int i, int64_t at) { data[at] = static_cast<Stored>(tile[i]); });
 }
 
 template <class T>
@@ -81,11 +82,36 @@ FASTKL_INLINE void store_from_floats(T* to, Floats values) {
 
 // Null unless the span's 16-bit elements lie in order, and fill whole vectors.
 FASTKL_INLINE uint16_t* as_array(const Span& span) {
-  const bool whole = !span.walk && span.count % kAlignment == 0;
+  const bool whole = !span.strides && span.count % kAlignment == 0;
   return whole ? reinterpret_cast<uint16_t*>(span.data) + span.first : nullptr;
 }
 
-// With a residual, adds back what the last rounding took.
+// Adds back what the last rounding took. A residual that would round to another weight belongs to
+// one since overwritten.
+template <class Half>
+FASTKL_INLINE Floats with_residual(Floats value, Floats residual) {
+  const Floats exact = value + residual;
+  return Half::round(exact) == value ? exact : value;
+}
+
+// These two take dense bfloat16 tensors straight to registers and back, with no tile.
+template <int N>
+FASTKL_INLINE Pack<Floats, N> load_bfloat16(const void* data, int at, const float* residual) {
+  const auto stored = Pack<Halves, N>::at(static_cast<const uint16_t*>(data) + at);
+  Pack<Floats, N> values = stored.template map<BFloat16::widen>();
+  for (int k = 0; residual && k < N; ++k) {
+    const Floats lost = load<Floats>(residual + at + k * kLanes<float>);
+    values.parts[k] = with_residual<BFloat16>(values.parts[k], lost);
+  }
+  return values;
+}
+
+template <int N>
+FASTKL_INLINE void store_bfloat16(void* data, int at, float* residual, Pack<Floats, N> values) {
+  values.template map<BFloat16::narrow>().write(static_cast<uint16_t*>(data) + at);
+  (values - values.template map<BFloat16::round>()).write(residual + at);
+}
+
 template <class Half, class T>
 void gather_halves(const Span& span, T* tile, const T* residual) {
   uint16_t copied[kTile];
@@ -93,11 +119,7 @@ void gather_halves(const Span& span, T* tile, const T* residual) {
   if (!stored) gather_as<uint16_t>(span, copied), stored = copied;
   for (int i = 0; i < padded(span.count); i += kLanes<float>) {
     Floats value = Half::widen(load<Halves>(stored + i));
-    if (residual) {
-      const Floats exact = value + load_as_floats(residual + i);
-      // A residual that would round to another weight belongs to one since overwritten.
-      value = Half::round(exact) == value ? exact : value;
-    }
+    if (residual) value = with_residual<Half>(value, load_as_floats(residual + i));
     store_from_floats(tile + i, value);
   }
 }

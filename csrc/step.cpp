@@ -25,17 +25,19 @@ constexpr int64_t kLongestRun = 1 << 20;
 
 template <class T> constexpr DType kDType = sizeof(T) == 8 ? kFloat64 : kFloat32;
 
-template <class Rule, class T, class Wire>
+template <class Rule, class T, class Format>
 class Driver {
-  using Stored = typename Wire::Stored;
+  using Stored = typename Format::Stored;
 
  public:
-  explicit Driver(const Pass& pass) : pass(pass), steps(reinterpret_cast<T*>(pass.steps)) {
-    if (pass.row_count) size = pass.rows[pass.row_count - 1].offset + last_padded_count();
+  explicit Driver(const KernelArgs& args) : args(args), steps(reinterpret_cast<T*>(args.steps)) {
+    if (!args.row_count) return;
+    const Row& last = args.rows[args.row_count - 1];
+    size = last.message_offset + (last.count + kAlignment - 1) / kAlignment * kAlignment;
   }
 
   void run() {
-    const int threads = max<int64_t>(1, min<int64_t>(pass.threads, size / kElementsPerThread));
+    const int threads = max<int64_t>(1, min<int64_t>(args.threads, size / kElementsPerThread));
     bool finite = true;
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : finite)
@@ -45,106 +47,129 @@ class Driver {
     finite = run_share(0, 1);
 #endif
     if (!finite) {
-      const auto one = Wire::narrow(Vector<T>{} + 1);
-      std::memcpy(pass.outbox, &one, sizeof(Stored));
+      const auto one = Format::narrow(Vector<T>{} + 1);
+      std::memcpy(args.outbox, &one, sizeof(Stored));
     }
     if (Rule::kGradient) {
-      for (int64_t r = 0; r < pass.row_count; ++r) steps[r] += active(pass.rows[r]);
+      for (int64_t r = 0; r < args.row_count; ++r) steps[args.rows[r].step] += has_grad(r);
     }
   }
 
  private:
-  const Pass& pass;
+  const KernelArgs& args;
   T* const steps;
   int64_t size = 0;
 
-  int64_t last_padded_count() const {
-    return (pass.rows[pass.row_count - 1].count + kAlignment - 1) / kAlignment * kAlignment;
-  }
+  // Where a run of elements is read and written: in the tensors, or in a tile.
+  struct Run {
+    void* x;
+    const void* g;  // null if the rule reads none
+    T* residual;    // null unless x and g are bfloat16
+    int64_t first;
+    int count;
+  };
 
-  bool active(const Row& row) const { return row.grad && !pass.overflow; }
+  bool has_grad(int64_t r) const { return args.addresses[r].grad && !args.overflow; }
 
   // Returns whether all that it published was finite.
   bool run_share(int thread, int threads) {
     const int64_t share = (size / threads / kTile + 1) * kTile;
     const int64_t begin = thread * share, end = begin + share;
     bool finite = true;
-    for (int64_t r = 0; r < pass.row_count; ++r) {
-      const Row& row = pass.rows[r];
+    // Scalars cost five powers, and one row's nearly always serve the next.
+    Scalars<T> scalars{};
+    const Row* scalars_of = nullptr;
+    for (int64_t r = 0; r < args.row_count; ++r) {
+      const Row& row = args.rows[r];
       // Whole tiles of the row, so that an element takes the same path for any thread count.
       const auto cut = [&](int64_t at) {
-        return min(row.count, (max<int64_t>(0, at - row.offset) + kTile - 1) / kTile * kTile);
+        const int64_t within = max<int64_t>(0, at - row.message_offset);
+        return min(row.count, (within + kTile - 1) / kTile * kTile);
       };
       const int64_t first = cut(begin), last = cut(end);
       if (first >= last) continue;
-      const double after = double(steps[r]) + (Rule::kGradient && active(row));
-      const Scalars<T> scalars(pass.settings[row.group], pass.loss_scale, steps[r], after,
-                               active(row));
-      finite &= run_row(row, scalars, first, last);
+      const double before = steps[row.step];
+      if (!scalars_of || scalars_of->group != row.group || steps[scalars_of->step] != before ||
+          scalars.has_grad != has_grad(r)) {
+        const double after = before + (Rule::kGradient && has_grad(r));
+        scalars = Scalars<T>(args.scalars[row.group], args.loss_scale, before, after, has_grad(r));
+        scalars_of = &row;
+      }
+      finite &= run_row(row, args.addresses[r], scalars, first, last);
     }
     finish_stores_past_cache();
     return finite;
   }
 
-  static bool in_place(const char* data, DType dtype, int64_t walk) {
-    return dtype == kDType<T> && !walk && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0;
+  static bool dense(const char* data, DType dtype, int64_t strides, DType wanted) {
+    return dtype == wanted && !strides && reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0;
   }
 
   // Tensors are used where they lie if they can be. The rest, and tails, go through a tile.
-  bool run_row(const Row& row, const Scalars<T>& scalars, int64_t first, int64_t last) {
-    const bool reads_gradient = Rule::kGradient && scalars.active;
-    const bool x_in_place = !row.frozen && in_place(row.param, row.param_dtype, row.param_walk);
-    const bool g_in_place = !reads_gradient || in_place(row.grad, row.grad_dtype, row.grad_walk);
+  bool run_row(const Row& row, const Addresses& at, const Scalars<T>& scalars, int64_t first,
+               int64_t last) {
+    const bool reads_gradient = Rule::kGradient && scalars.has_grad;
+    const auto x_is = [&](DType dtype) {
+      return !row.frozen && dense(at.param, row.param_dtype, row.param_strides, dtype);
+    };
+    const auto g_is = [&](DType dtype) {
+      return !reads_gradient || dense(at.grad, row.grad_dtype, row.grad_strides, dtype);
+    };
+    const bool bfloat16 = kDType<T> == kFloat32 && x_is(kBFloat16) && g_is(kBFloat16);
     alignas(64) T x_tile[kTile], g_tile[kTile];
     bool finite = true;
     while (first < last) {
       const int64_t unit = last - first >= kBurst ? kBurst : kAlignment;
       const int64_t whole = (last - first) / unit * unit;
+      const bool halves = bfloat16 && unit == kBurst;
+      const bool x_in_place = whole && (halves || x_is(kDType<T>));
+      const bool g_in_place = whole && (halves || g_is(kDType<T>));
       const int count = whole ? min(whole, x_in_place && g_in_place ? kLongestRun : kTile)
                               : last - first;
-      const Span x_span = span(row.param, row.param_dtype, row.param_walk, first, count);
-      T* residual = pass.residual ? reinterpret_cast<T*>(pass.residual) + row.offset + first
-                                  : nullptr;
-      T* x = x_tile;
-      if (whole && x_in_place) {
-        x = reinterpret_cast<T*>(row.param) + first;
+      T* residual = reinterpret_cast<T*>(args.residual);
+      if (residual) residual += row.state_offset + first;
+      Run run{x_tile, nullptr, halves ? residual : nullptr, first, count};
+      const Span x_span = span(at.param, row.param_dtype, row.param_strides, first, count);
+      if (x_in_place) {
+        run.x = at.param + first * size_of(row.param_dtype);
       } else {
         gather(x_span, x_tile, residual);
       }
-      const T* g = nullptr;
-      if (reads_gradient && whole && g_in_place) {
-        g = reinterpret_cast<const T*>(row.grad) + first;
+      if (reads_gradient && g_in_place) {
+        run.g = at.grad + first * size_of(row.grad_dtype);
       } else if (reads_gradient) {
-        gather<T>(span(row.grad, row.grad_dtype, row.grad_walk, first, count), g_tile, nullptr);
-        g = g_tile;
+        gather<T>(span(at.grad, row.grad_dtype, row.grad_strides, first, count), g_tile, nullptr);
+        run.g = g_tile;
       }
-      const Prefetcher next = prefetcher(row, first, x == x_tile, g);
-      const auto apply = count % kBurst ? &Driver::apply<1> : &Driver::apply<kSideBySide>;
-      finite &= (this->*apply)(row.frozen, scalars, x, g, next, row.offset + first, count);
-      if (x == x_tile && !row.frozen) scatter(x_span, x_tile, residual);
+      finite &= count % kBurst ? apply<1>(row, at, scalars, run)
+                               : apply<kSideBySide>(row, at, scalars, run);
+      if (!x_in_place && !row.frozen) scatter(x_span, x_tile, residual);
       first += count;
     }
     return finite;
   }
 
-  Prefetcher prefetcher(const Row& row, int64_t first, bool staged, bool gradient) const {
+  Prefetcher prefetcher(const Row& row, const Addresses& at, const Run& run) const {
     Prefetcher next;
-    // A staged tile has been read already. A channels-last tensor is out of order only nearby.
-    const int64_t at = row.offset + first, later = row.param_walk ? 8 * kTile : staged * kTile;
-    next.follow(row.param, size_of(row.param_dtype), first + later);
-    if (gradient) next.follow(row.grad, size_of(row.grad_dtype), first + later);
-    if (staged) next.follow(pass.residual, sizeof(T), at + kTile);
-    for (const char* vector : pass.state) next.follow(vector, sizeof(T), at);
-    if (Rule::kReadsOwnMoment) next.follow(pass.own_moment, sizeof(Stored), at);
-    for (int64_t j = 0; j < pass.degree; ++j) {
-      next.follow(pass.neighbours[j].main, sizeof(Stored), kHeader + at);
-      next.follow(pass.neighbours[j].moment, sizeof(Stored), at);
+    const int64_t in_state = row.state_offset + run.first;
+    const int64_t in_message = row.message_offset + run.first;
+    // A tile has been read already, so the one to fetch is the next.
+    const bool staged = run.x != at.param + run.first * size_of(row.param_dtype);
+    const int64_t later = staged * kTile;
+    next.follow(at.param, size_of(row.param_dtype), run.first + later);
+    if (run.g) next.follow(at.grad, size_of(row.grad_dtype), run.first + later);
+    if (size_of(row.param_dtype) == 2) next.follow(args.residual, sizeof(T), in_state + later);
+    for (const char* vector : args.state) next.follow(vector, sizeof(T), in_state);
+    if (Rule::kReadsOwnMoment) next.follow(args.own_moment, sizeof(Stored), in_message);
+    for (int64_t j = 0; j < args.degree; ++j) {
+      next.follow(args.neighbours[j].main, sizeof(Stored), kHeader + in_message);
+      next.follow(args.neighbours[j].moment, sizeof(Stored), in_message);
     }
     return next;
   }
 
-  Span span(const char* data, DType dtype, int64_t walk, int64_t first, int count) const {
-    return {const_cast<char*>(data), dtype, walk ? pass.walks + walk : nullptr, first, count};
+  Span span(const char* data, DType dtype, int64_t strides, int64_t first, int count) const {
+    return {const_cast<char*>(data), dtype, strides ? args.strides + strides : nullptr, first, count};
   }
 
   static FASTKL_INLINE void deliver(Stored* to, const Stored* burst, int length, bool past_cache) {
@@ -159,65 +184,79 @@ class Driver {
   }
 
   template <int N>
-  __attribute__((noinline)) bool apply(bool frozen, const Scalars<T> scalars, T* x, const T* g,
-                                       const Prefetcher& next, int64_t at, int count) const {
+  __attribute__((noinline)) bool apply(const Row& row, const Addresses& at,
+                                       const Scalars<T> scalars, const Run run) const {
     using V = Pack<Vector<T>, N>;
-    Lanes<T, Wire, N> lanes(pass, frozen);
-    const bool tail = count < kAlignment, past_cache = size >= kPastCacheFrom;
-    Stored* const main = reinterpret_cast<Stored*>(pass.outbox);
-    Stored* const moment = reinterpret_cast<Stored*>(pass.outbox_moment);
+    constexpr bool kMayBeHalves = N > 1 && kDType<T> == kFloat32;
+    Lanes<T, Format, N> lanes(args, row, run.first);
+    const Prefetcher next = N > 1 ? prefetcher(row, at, run) : Prefetcher();
+    const bool tail = run.count < kAlignment, past_cache = size >= kPastCacheFrom;
+    const int64_t in_message = row.message_offset + run.first;
+    Stored* const main = reinterpret_cast<Stored*>(args.outbox);
+    Stored* const moment = reinterpret_cast<Stored*>(args.outbox_moment);
     alignas(64) Stored bursts[2][kBurst] = {};
     bool finite = true;
-    for (int start = 0; start < count; start += kBurst) {
-      const int length = min(kBurst, count - start);
+    for (int start = 0; start < run.count; start += kBurst) {
+      const int length = min(kBurst, run.count - start);
       for (int i = start; i < start + length; i += N * kLanes<T>) {
-        lanes.at = at + i;
+        lanes.at = i;
         if (N > 1 && i % 16 == 0) next.ahead_of<N * kLanes<T>>(i);
         lanes.main_to = bursts[0] + (i - start);
         lanes.moment_to = bursts[1] + (i - start);
-        lanes.x = V::at(x + i);
-        if (g) lanes.g = V::at(g + i) * scalars.gain;
+        if constexpr (kMayBeHalves) {
+          if (run.residual) {
+            lanes.x = load_bfloat16<N>(run.x, i, run.residual);
+            if (run.g) lanes.g = load_bfloat16<N>(run.g, i, nullptr) * scalars.grad_scale;
+          }
+        }
+        if (!kMayBeHalves || !run.residual) {
+          lanes.x = V::at(static_cast<T*>(run.x) + i);
+          if (run.g) lanes.g = V::at(static_cast<const T*>(run.g) + i) * scalars.grad_scale;
+        }
         Rule::apply(lanes, scalars);
-        lanes.x.write(x + i);
+        if constexpr (kMayBeHalves) {
+          if (run.residual) store_bfloat16(run.x, i, run.residual, lanes.x);
+        }
+        if (!kMayBeHalves || !run.residual) lanes.x.write(static_cast<T*>(run.x) + i);
         // Lanes past a tensor's end hold padding, which may be anything.
-        if (tail) finite &= lanes.published_finite(min(kLanes<T>, count - i));
+        if (tail) finite &= lanes.published_finite(min(kLanes<T>, run.count - i));
       }
-      if (main) deliver(main + kHeader + at + start, bursts[0], length, past_cache);
-      if (moment) deliver(moment + at + start, bursts[1], length, past_cache);
+      if (main) deliver(main + kHeader + in_message + start, bursts[0], length, past_cache);
+      if (moment) deliver(moment + in_message + start, bursts[1], length, past_cache);
     }
     return tail ? finite : lanes.published_finite(kLanes<T>);
   }
 };
 
 template <class Rule>
-bool run_if_named(const Pass& pass, const char* name) {
-  if (std::strcmp(pass.phase, name)) return false;
-  if (pass.state_dtype == kFloat64) {
-    Driver<Rule, double, ExactWire<double>>(pass).run();
-  } else if (pass.bfloat16_messages) {
-    Driver<Rule, float, BFloat16Wire>(pass).run();
+bool run_if_named(const KernelArgs& args, const char* name) {
+  if (std::strcmp(args.kernel, name)) return false;
+  if (args.state_dtype == kFloat64) {
+    Driver<Rule, double, ExactFormat<double>>(args).run();
+  } else if (args.bfloat16_messages) {
+    Driver<Rule, float, BFloat16Format>(args).run();
   } else {
-    Driver<Rule, float, ExactWire<float>>(pass).run();
+    Driver<Rule, float, ExactFormat<float>>(args).run();
   }
   return true;
 }
 
 }  // namespace
 
-bool run(const Pass& pass) {
+bool run(const KernelArgs& args) {
   using namespace rules;
-  return run_if_named<Adam<Geometry::kEuclidean>>(pass, "euclidean") ||
-         run_if_named<Adam<Geometry::kExpectation>>(pass, "expectation") ||
-         run_if_named<Adam<Geometry::kNatural>>(pass, "natural") ||
-         run_if_named<Mix>(pass, "mix") ||
-         run_if_named<SgdStep>(pass, "sgd_step") ||
-         run_if_named<QgmStep>(pass, "qgm_step") ||
-         run_if_named<QgmMix>(pass, "qgm_mix") ||
-         run_if_named<Track>(pass, "track") ||
-         run_if_named<TrackStep>(pass, "track_step") ||
-         run_if_named<CorrectedBank>(pass, "corrected_bank") ||
-         run_if_named<CorrectedStep>(pass, "corrected_step") ||
-         run_if_named<CorrectedMix>(pass, "corrected_mix");
+  return run_if_named<Adam<Geometry::kEuclidean>>(args, "euclidean") ||
+         run_if_named<Adam<Geometry::kExpectation>>(args, "expectation") ||
+         run_if_named<Adam<Geometry::kNatural>>(args, "natural") ||
+         run_if_named<Mix>(args, "mix") ||
+         run_if_named<SgdStep>(args, "sgd_step") ||
+         run_if_named<QgmStep>(args, "qgm_step") ||
+         run_if_named<QgmMix>(args, "qgm_mix") ||
+         run_if_named<Track>(args, "track") ||
+         run_if_named<TrackStep>(args, "track_step") ||
+         run_if_named<CorrectedBank>(args, "corrected_bank") ||
+         run_if_named<CorrectedStep>(args, "corrected_step") ||
+         run_if_named<CorrectedMix>(args, "corrected_mix");
 }
 
 }  // namespace fastkl::FASTKL_ISA

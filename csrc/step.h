@@ -7,25 +7,29 @@ namespace fastkl {
 
 enum DType : int64_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
-// These two mirror fastkl/flat.py.
+// These two mirror fastkl/flat.py and fastkl/messages.py.
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kHeader = 32;
 
 constexpr int kMostStateVectors = 5;
-// Each dimension of a walk has at least two elements, and a count fits 63 bits.
+// Each dimension in the strides has at least two elements, and a count fits 63 bits.
 constexpr int kMostDimensions = 64;
 
-// A row of fastkl.ops.table.Table.
+// A row of fastkl.ops.step.table.ParamTable, and of its addresses.
 struct Row {
-  char* param;
-  const char* grad;
-  int64_t offset, count, group, frozen, param_walk, grad_walk;
+  int64_t state_offset, message_offset, count, step, group, frozen, mixes;
+  int64_t param_strides, grad_strides;
   DType param_dtype, grad_dtype;
 };
 
-// fastkl.ops.work.Settings.
-struct Settings {
-  double lr, beta1, beta2, eps, weight_decay, gain, prior, samples;
+struct Addresses {
+  char* param;
+  const char* grad;
+};
+
+// fastkl.ops.GroupScalars.
+struct GroupScalars {
+  double lr, beta1, beta2, eps, weight_decay, grad_scale, prior, samples;
   double mixing, correction, retention, acceleration, persistence, rate, spread;
 };
 
@@ -35,12 +39,13 @@ struct Neighbour {
   double weight;
 };
 
-struct Pass {
-  const char* phase;
+struct KernelArgs {
+  const char* kernel;
   const Row* rows;
+  const Addresses* addresses;
   int64_t row_count;
-  const int64_t* walks;
-  const Settings* settings;
+  const int64_t* strides;
+  const GroupScalars* scalars;
   DType state_dtype;
   bool bfloat16_messages;
   char* state[kMostStateVectors];  // null past the phase's last
@@ -56,9 +61,9 @@ struct Pass {
   int threads;
 };
 
-// Each returns false if it knows no such phase. step.cpp is compiled once for each.
-namespace baseline { bool run(const Pass& pass); }
-namespace avx2 { bool run(const Pass& pass); }
-namespace avx512 { bool run(const Pass& pass); }
+// Each returns false if it knows no such kernel. step.cpp is compiled once for each.
+namespace baseline { bool run(const KernelArgs& args); }
+namespace avx2 { bool run(const KernelArgs& args); }
+namespace avx512 { bool run(const KernelArgs& args); }
 
 }  // namespace fastkl

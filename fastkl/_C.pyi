@@ -1,15 +1,36 @@
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
+class Guard:
+    def __init__(
+        self,
+        exchange_api: object,
+        tensor_type: type,
+        groups: Sequence[Sequence[object]],
+        state: Sequence[tuple[object, object]],
+        state_entries: Sequence[tuple[object, ...]],
+        state_buffers: Sequence[object],
+        params: Sequence[object],
+        rows: Sequence[int],
+        addresses: np.ndarray,
+        /,
+    ) -> None: ...
+    def holds(self, groups: list[Any], state: object, /) -> bool: ...
+    def follow_params(self) -> bool: ...
+
 def step(
-    phase: str,
+    kernel: str,
     rows: np.ndarray,
-    walks: np.ndarray,
-    settings: np.ndarray,
+    addresses: np.ndarray,
+    strides: np.ndarray,
     state_dtype: int,
     bfloat16_messages: bool,
-    state: list[int],
     steps: int,
     residual: int,
+    scalars: Sequence[tuple[Any, ...]],
+    state: list[int],
     neighbours: list[tuple[int, int, float]],
     own_moment: int,
     outbox: int,
@@ -38,6 +59,6 @@ def weighted_sum(
     place: tuple[int, int],
     /,
 ) -> None: ...
-def cuda_obstacle(device: int, /) -> str | None: ...
+def cuda_unavailable_reason(device: int, /) -> str | None: ...
 def instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str, /) -> None: ...

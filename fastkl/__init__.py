@@ -2,10 +2,10 @@
 
 from importlib.metadata import version
 
-from fastkl import data, federated, models, privacy, topology
+from fastkl import data, federated, models, optim, privacy, topology
 from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
-from fastkl.comm import Peer, PeerError, connect, simulate
+from fastkl.comm import DivergenceError, Peer, PeerError, connect, simulate
 from fastkl.consensus import average, average_buffers, consensus_error
 from fastkl.optim import QGM, SGP, CorrectedAdam, EuclideanAdam, GossipSGD, GradientTracking, KLAdam
 
@@ -17,6 +17,7 @@ __all__ = [
     "Checkpoints",
     "Clients",
     "CorrectedAdam",
+    "DivergenceError",
     "EuclideanAdam",
     "GossipSGD",
     "GradientTracking",
@@ -30,6 +31,7 @@ __all__ = [
     "data",
     "federated",
     "models",
+    "optim",
     "privacy",
     "simulate",
     "topology",

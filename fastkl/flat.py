@@ -1,12 +1,12 @@
-"""Where each parameter lives in a flat buffer, and how a message is laid out.
+"""Where each parameter lives in a flat buffer.
 
-A flat buffer holds every tensor in row-major order, whatever its strides, so clients whose
-parameters have different memory formats can still exchange messages.
+A flat buffer holds a tensor's elements in the order that the tensor has them in memory, so that a
+kernel reads both from start to end.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, count
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
 
 import numpy as np
 import torch
@@ -15,22 +15,58 @@ from torch import Tensor
 ALIGNMENT = 16
 """Every tensor starts at a multiple of this many elements, so vector loads are aligned."""
 
+Order = tuple[int, ...]
+"""A tensor's dimensions of more than one element, from the outermost in memory to the innermost."""
+
 _CACHE_LINE, _PAGE = 64, 4096
 # Buffers that all start alike within a page compete for the same few ways of a cache.
 _starts = count(0, 5 * _CACHE_LINE)
 
 
+def row_major(shape: Sequence[int]) -> Order:
+    return tuple(dimension for dimension, size in enumerate(shape) if size > 1)
+
+
+def memory_order(tensor: Tensor) -> Order:
+    order = row_major(tensor.shape)
+    return order if tensor.is_contiguous() else tuple(sorted(order, key=tensor.stride)[::-1])
+
+
 class Layout:
-    def __init__(self, shapes: Iterable[Sequence[int]]) -> None:
-        self.shapes = tuple(tuple(shape) for shape in shapes)
-        self.counts = tuple(math.prod(shape) for shape in self.shapes)
-        padded = (-(-size // ALIGNMENT) * ALIGNMENT for size in self.counts)
-        *offsets, self.size = accumulate(padded, initial=0)
-        self.offsets = tuple(offsets)
+    """The places of some of a model's parameters. One whose order is None is left out."""
+
+    def __init__(self, shapes: Iterable[Sequence[int]], orders: Iterable[Order | None]) -> None:
+        self.shapes, self.orders = tuple(map(tuple, shapes)), tuple(orders)
+        self.offsets: dict[int, int] = {}
+        """Of each parameter that it holds, by index."""
+        self.size = 0
+        for index, (shape, order) in enumerate(zip(self.shapes, self.orders, strict=True)):
+            if order is not None:
+                self.offsets[index] = self.size
+                self.size += -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
+        self.members = frozenset(self.offsets)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and (
+            (self.shapes, self.orders) == (other.shapes, other.orders)
+        )
+
+    def only(self, members: Collection[int]) -> "Layout":
+        """The same orders, for fewer parameters."""
+        orders = (order if index in members else None for index, order in enumerate(self.orders))
+        return Layout(self.shapes, orders)
 
     def view(self, buffer: Tensor, index: int) -> Tensor:
         """Parameter `index`'s part of a flat buffer, in the parameter's shape."""
-        return buffer.narrow(0, self.offsets[index], self.counts[index]).view(self.shapes[index])
+        shape = self.shapes[index]
+        part = buffer.narrow(0, self.offsets[index], math.prod(shape))
+        order = self.orders[index] or ()
+        if order == row_major(shape):
+            return part.view(shape)
+        strides, stride = [1] * len(shape), 1
+        for dimension in reversed(order):
+            strides[dimension], stride = stride, stride * shape[dimension]
+        return part.as_strided(shape, strides)
 
 
 def state_dtype(tensors: Iterable[Tensor]) -> torch.dtype:

@@ -95,6 +95,13 @@ class Network:
         return torch.stack([flat(model) for model in self.models])
 
 
+def restore(network, source):
+    for client, model in enumerate(network.models):
+        model.load_state_dict(saved(source.models[client].state_dict()))
+        network.optimizers[client].load_state_dict(saved(source.optimizers[client].state_dict()))
+    return network
+
+
 class Vectors:
     """Simulated clients that each hold one vector, and are handed their gradients."""
 

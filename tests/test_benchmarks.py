@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +11,13 @@ from benchmarks import one_client, shapes, tune
 from benchmarks.one_client import Case
 from benchmarks.torch_rules import TorchRule
 from fastkl import models
-from fastkl.ops import tuning
+from fastkl.ops.step import tuning
 
 
 def test_the_shapes_are_the_real_networks():
     for listed, build, outputs in (
         (shapes.resnet50(), models.resnet, 100),
+        (shapes.resnet34(), partial(models.resnet, depth=34), 100),
         (shapes.unet(), models.unet, 1),
     ):
         with torch.device("meta"):
@@ -51,10 +53,9 @@ def test_a_torch_rule_takes_the_kernels_step(rule, foreach):
 )
 def test_the_traffic_by_hand(case, vectors):
     params = one_client.parameters(case._replace(model="100k"), "cpu")
-    passes = one_client.passes_of_steps(one_client.optimizer(case, params), 1)
-    assert sum(map(one_client.bytes_moved, passes)) == vectors * sum(
-        param.nbytes for param in params
-    )
+    ours = one_client.optimizer(case, params)
+    moved = sum(one_client.bytes_moved(ours, args) for args in one_client.passes_of_steps(ours, 1))
+    assert moved == vectors * sum(param.nbytes for param in params)
 
 
 def test_tuning_records_a_candidate(tmp_path, monkeypatch):

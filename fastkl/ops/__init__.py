@@ -1,19 +1,28 @@
 """The kernels' Python side: optimizer steps and noisy sums, on a back end that suits the device."""
 
-from fastkl.ops.backends import Aggregator, select_aggregator, select_backend
-from fastkl.ops.noise import Noise
-from fastkl.ops.table import DTYPES
-from fastkl.ops.work import Inbox, Pass, Phase, Settings, Tensors
+from fastkl.ops.aggregate.noise import Noise
+from fastkl.ops.backends import Aggregator, Backend, select_aggregator, select_backend
+from fastkl.ops.step import reference_rules
+from fastkl.ops.step.args import Inbox, KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.phase import GroupScalars, NeighbourMessage, Phase, RuleContext
+from fastkl.ops.step.prepared import PreparedStep
+from fastkl.ops.step.table import DTYPES
 
 __all__ = [
     "DTYPES",
     "Aggregator",
+    "Backend",
+    "GroupScalars",
     "Inbox",
+    "KernelArgs",
+    "NeighbourMessage",
     "Noise",
-    "Pass",
+    "ParamSet",
     "Phase",
-    "Settings",
-    "Tensors",
+    "PreparedStep",
+    "RuleContext",
+    "StateVectors",
+    "reference_rules",
     "select_aggregator",
     "select_backend",
 ]

@@ -11,40 +11,50 @@ import torch
 from torch import Tensor
 
 from fastkl import checks
-from fastkl.ops.noise import Noise
-from fastkl.ops.work import Pass
+from fastkl.ops.aggregate.noise import Noise
+from fastkl.ops.step.prepared import PreparedStep
 
 
 class Backend(NamedTuple):
+    """A way to take optimizer steps."""
+
     name: str
-    run: Callable[[Pass], None]
+    prepare: type[PreparedStep]
 
 
 class Aggregator(NamedTuple):
+    """A way to take norms and noisy sums."""
+
     name: str
     norms: Callable[[Sequence[Tensor]], Tensor]
     weighted_sum: Callable[[Tensor, bool, Sequence[Tensor], Tensor, Noise], None]
 
 
 class _Family(NamedTuple):
+    """The back ends for one job."""
+
     modules: dict[str, str]
     fastest: dict[str, str]
     """By device type."""
 
 
 _STEP = _Family(
-    {"reference": "reference", "cpu": "cpu", "triton": "triton"}, {"cpu": "cpu", "cuda": "triton"}
+    {"reference": "step.reference", "cpu": "step.cpu", "triton": "step.triton"},
+    {"cpu": "cpu", "cuda": "triton"},
 )
 _AGGREGATE = _Family(
-    {"reference": "aggregate_reference", "cpu": "aggregate", "cuda": "aggregate"},
+    {"reference": "aggregate.reference", "cpu": "aggregate.kernels", "cuda": "aggregate.kernels"},
     {"cpu": "cpu", "cuda": "cuda"},
 )
 
 
-def select_backend(name: str, device: torch.device) -> Backend:
-    """For optimizer steps."""
-    name, module = _select(_STEP, name, device)
-    return Backend(name, module.run)
+def select_backend(name: str, device: torch.device | None) -> Backend:
+    """For optimizer steps. With no device there is no tensor yet, so any name will do."""
+    if device is None and name != "auto":
+        checks.choice("backend", name, ("auto", *_STEP.modules))
+        return select_backend("reference", torch.device("cpu"))._replace(name=name)
+    name, module = _select(_STEP, name, device or torch.device("cpu"))
+    return Backend(name, module.prepare)
 
 
 @functools.cache
@@ -75,8 +85,8 @@ def _load(family: _Family, name: str, device: torch.device) -> tuple[str, Module
         module = importlib.import_module(f"fastkl.ops.{family.modules[name]}")
     except ImportError as error:
         raise RuntimeError(f"the {name} back end can't be loaded: {error}") from error
-    if obstacle := module.obstacle(device):
-        raise RuntimeError(f"the {name} back end {obstacle}")
+    if reason := module.unavailable_reason(device):
+        raise RuntimeError(f"the {name} back end {reason}")
     return name, module
 
 

@@ -1,7 +1,5 @@
 """Small tables on their way to a device, without making the host wait."""
 
-import functools
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,22 +12,6 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory, a copy is queued on the stream."""
     host = torch.from_numpy(array.copy())
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
-
-
-class Uploader:
-    """Addresses and weights recur every round or two, so most steps upload nothing."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self.capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if device.type == "cuda" and not self.capturing:
-            CAPTURES.replenish()
-
-    def __call__(self, array: np.ndarray) -> Tensor:
-        if self.capturing:
-            return CAPTURES.pinned(array).to(self._device, non_blocking=True)
-        return _cached(array.tobytes(), array.dtype, self._device, self._stream)
 
 
 class Captures:
@@ -57,8 +39,3 @@ class Captures:
 
 
 CAPTURES = Captures()
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached(data: bytes, dtype: np.dtype, device: torch.device, stream: object) -> Tensor:
-    return upload(np.frombuffer(data, dtype), device)

@@ -1,9 +1,10 @@
 """The optimizers. Each is a `torch.optim.Optimizer` that can take a peer."""
 
+from fastkl.ops import NeighbourMessage, Phase, RuleContext
 from fastkl.optim.base import GossipOptimizer
 from fastkl.optim.corrected_adam import CorrectedAdam
 from fastkl.optim.euclidean_adam import EuclideanAdam
-from fastkl.optim.gossip_sgd import GossipSGD
+from fastkl.optim.gossip_sgd import GossipSGD, MomentumOptimizer
 from fastkl.optim.gradient_tracking import GradientTracking
 from fastkl.optim.kl_adam import KLAdam
 from fastkl.optim.qgm import QGM
@@ -18,4 +19,8 @@ __all__ = [
     "GossipSGD",
     "GradientTracking",
     "KLAdam",
+    "MomentumOptimizer",
+    "NeighbourMessage",
+    "Phase",
+    "RuleContext",
 ]

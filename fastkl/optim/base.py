@@ -1,8 +1,9 @@
-"""What the optimizers share: torch's interface on one side, phases and rounds on the other."""
+"""The optimizers' base class: torch's interface on one side, phases and rounds on the other."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypedDict, overload
+from typing import Any, ClassVar, Literal, overload
 
 import torch
 from torch import Tensor
@@ -11,34 +12,39 @@ from torch.optim.optimizer import ParamsT
 from fastkl import checks
 from fastkl.comm import Envelope, Peer
 from fastkl.graph import Graph
-from fastkl.ops import Pass, Phase, Settings, Tensors, select_backend
-from fastkl.optim import checkpoint, hyperparameters
-from fastkl.optim.gossip import Gossip, Progress
-from fastkl.optim.scan import Scanner, check_parameter, forms_of
-from fastkl.optim.store import Store
-from fastkl.optim.turn import Turn
+from fastkl.messages import MessageFormat
+from fastkl.ops import GroupScalars, KernelArgs, ParamSet, Phase, PreparedStep, select_backend
+from fastkl.optim.engine import checkpoint, docstrings, hyperparameters, phases
+from fastkl.optim.engine.flat_state import FlatState
+from fastkl.optim.engine.gossip import Gossip, GossipState
+from fastkl.optim.engine.params import check_storage, check_tensor, checked_params
+from fastkl.optim.engine.runner import StepRunner
+
+logger = logging.getLogger(__name__)
+
+BackendName = Literal["auto", "cpu", "triton", "reference"]
+Weighting = Literal["samples", "clients"]
 
 
-class Options(TypedDict, total=False):
-    """Keyword arguments that every optimizer takes."""
-
-    maximize: bool
-    weighting: str
-    """"samples" minimises the loss over all samples; "clients" the mean of the clients' losses."""
-    gossip_every: int
-    """Steps per round of messages."""
-    message_dtype: torch.dtype | None
-    """torch.bfloat16 halves the traffic. By default messages have the state's dtype."""
-
-
+@docstrings.shared
 class GossipOptimizer(torch.optim.Optimizer):
-    """A rule is a list of phases. Messages are exchanged between one phase and the next.
+    """The base of every fastkl optimizer. To add a rule, subclass it and set `phases`.
 
-    If the first phase mixes, it mixes what the last phase published in the round before.
+    A rule is a list of [`Phase`][fastkl.optim.Phase]s, and messages are exchanged between one and
+    the next. A rule of one phase mixes what it published in the round before, so its transfer
+    overlaps the forward and backward pass.
+
+    Args:
+        params: The parameters, or parameter groups, as for any torch optimizer.
+        defaults: The groups' default hyperparameters. They must include `lr`.
+        {network}
+
+    Raises:
+        {raises}
     """
 
     phases: tuple[Phase, ...]
-    _sends_moment: ClassVar[bool] = False
+    """The rule."""
     _holds_moment: ClassVar[bool] = False
     _step_supports_amp_scaling = True
 
@@ -47,47 +53,58 @@ class GossipOptimizer(torch.optim.Optimizer):
         params: ParamsT,
         defaults: dict[str, Any],
         peer: Peer | None,
-        backend: str,
+        backend: BackendName,
         *,
         maximize: bool = False,
-        weighting: str = "samples",
+        weighting: Weighting = "samples",
         gossip_every: int = 1,
         message_dtype: torch.dtype | None = None,
     ) -> None:
         if peer is not None and not isinstance(peer, Peer):
             raise TypeError(f"peer must be one of simulate()'s peers or connect()'s, not {peer!r}")
+        phases.check(type(self).__name__, getattr(self, "phases", None))
         self.peer = peer
         self.weighting = checks.choice("weighting", weighting, ("samples", "clients"))
         self.gossip_every = checks.integer("gossip_every", gossip_every)
         self.message_dtype = checks.choice(
             "message_dtype", message_dtype, (None, torch.float32, torch.bfloat16)
         )
-        self._requested_backend = backend
+        self._requested_backend = self._backend_for_rule(backend)
         defaults = {**defaults, "maximize": maximize}
         hyperparameters.check(defaults)
         self._gossip: Gossip | None = None
+        self._grad_weight = 1.0
         if peer is not None:
             self._gossip = Gossip(
                 peer,
-                self._adopt(peer),
+                self._validate_peer(peer),
                 self.gossip_every,
-                sends_moment=self._sends_moment,
+                sends_moment=any(phase.moment for phase in self.phases),
                 holds_moment=self._holds_moment,
             )
-            self._share = self._share_of(peer)
+            self._grad_weight = self._gradient_weight(peer)
+        self._flat_state: FlatState | None = None
+        self._prepared: PreparedStep | None = None
+        self._constructed = False
         super().__init__(params, defaults)
-        self._start()
+        self._constructed = True
+        checked = self._refresh()
         if self._gossip is not None:
-            self._gossip.begin(Progress(), None)
-            self._gossip.peer.sync_initial_weights(self._refresh().params)
+            self._gossip.begin(GossipState())
+            self._gossip.peer.sync_initial_weights(checked.params)
 
-    def _start(self) -> None:
-        self._scanner = Scanner()
-        self._use(self._new_store(self._scanner.scan(self.param_groups), self.state))
+    def _backend_for_rule(self, backend: str) -> str:
+        if all(phase.kernel for phase in self.phases):
+            return backend
+        if backend in ("cpu", "triton"):
+            raise RuntimeError(
+                f"{type(self).__name__} has no kernels, so the {backend} back end can't run it"
+            )
+        return "reference" if backend == "auto" else backend
 
-    # What a rule may override.
+    # What a built-in rule may override. A new rule needs none of these.
 
-    def _adopt(self, peer: Peer) -> Graph:
+    def _validate_peer(self, peer: Peer) -> Graph:
         """Refuses a network that the rule can't serve, and returns the graph to mix with."""
         if not peer.graph.doubly_stochastic:
             raise ValueError(
@@ -96,7 +113,7 @@ class GossipOptimizer(torch.optim.Optimizer):
             )
         return peer.graph
 
-    def _share_of(self, peer: Peer) -> float:
+    def _gradient_weight(self, peer: Peer) -> float:
         counts = peer.sample_counts
         if counts is None or self.weighting == "clients":
             return 1.0
@@ -109,22 +126,20 @@ class GossipOptimizer(torch.optim.Optimizer):
         """What all clients, and a checkpoint, must have in common."""
         return {}
 
-    def _state_names(self) -> list[str]:
-        return list(dict.fromkeys(name for phase in self.phases for name in phase.state))
-
-    def _phases_of_step(self, talks: bool, with_moment: bool) -> Sequence[Phase]:
-        return self.phases if talks else [phase for phase in self.phases if phase.updates]
+    def _phases_of_step(self, communicates: bool, with_moment: bool) -> Sequence[Phase]:
+        if communicates:
+            return self.phases
+        return [phase for phase in self.phases if phase.publishes or not phase.mixes]
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
-        return False
+        return True
 
-    def _settings(self, group: Mapping[str, Any]) -> Settings:
-        return hyperparameters.read(group, 1.0 if self._gossip is None else self._share)
+    def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
+        return hyperparameters.read(group, self._grad_weight)
 
-    def _weigh(self, round: int, letters: Mapping[int, Envelope]) -> dict[int, float]:
+    def _mixing_weights(self, round: int, envelopes: Mapping[int, Envelope]) -> dict[int, float]:
         assert self._gossip is not None
-        weights = self._gossip.graph.sources(self._gossip.peer.rank, round)
-        return {sender: weight for sender, weight in weights.items() if sender in letters}
+        return {j: weight for j, weight in self._gossip.sources(round).items() if j in envelopes}
 
     # What users read.
 
@@ -141,9 +156,10 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     @property
     def state_bytes(self) -> int:
-        """The size of the state vectors."""
+        """The size of the state vectors. Buffers for messages are not counted."""
         self._refresh()
-        return self._store.nbytes
+        assert self._flat_state is not None
+        return self._flat_state.nbytes
 
     @property
     def steps(self) -> int:
@@ -153,7 +169,7 @@ class GossipOptimizer(torch.optim.Optimizer):
     @property
     def resumable(self) -> bool:
         """False once an error has made a step end without one of its messages."""
-        return self._gossip is None or self._gossip.whole
+        return self._gossip is None or self._gossip.resumable
 
     # Stepping.
 
@@ -163,60 +179,112 @@ class GossipOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
     @torch._disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates the parameters and, with a peer, takes part in the network's round.
+
+        Args:
+            closure: A function that computes the loss and its gradients, and returns the loss.
+
+        Returns:
+            What `closure` returned, or None without one.
+
+        Raises:
+            fastkl.PeerError: If a neighbour is dead, stalled, out of step or not finite.
+            ValueError: If the clients disagree on the model or the run, or a tensor or
+                hyperparameter can't be used. Nothing has changed then.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        gossip = self._gossip
+        gossip, prepared = self._gossip, self._prepared
         if gossip is not None:
             gossip.require_ready()
-        tensors = self._refresh()
+        if (
+            prepared is None
+            or (gossip is not None and not gossip.prepared)
+            or not prepared.holds(self.param_groups, self.state)
+        ):
+            prepared = self._prepare()
         if gossip is None:
-            for work in self._passes(tensors, self._phases_of_step(False, False)):
-                self._backend.run(work)
-        else:
-            self._turn(gossip, tensors).take()
+            for args in self._passes(prepared.params, self._phases_of_step(False, False)):
+                prepared.run(args)
+            return loss
+        communicates = gossip.next_step_communicates
+        with_moment = communicates and self._moment_is_due(gossip)
+        passes = self._passes(prepared.params, self._phases_of_step(communicates, with_moment))
+        StepRunner(
+            gossip, prepared, passes, with_moment, self._mixing_weights, self._state_is_current
+        ).run()
         return loss
 
-    def _turn(self, gossip: Gossip, tensors: Tensors) -> Turn:
-        store, forms = self._store, self._scanner.param_forms
-        gossip.prepare(tensors, self._wire_dtype(store), store.device, self._terms)
-        talks = gossip.next_step_talks
-        with_moment = talks and self._moment_is_due(gossip)
-        passes = self._passes(tensors, self._phases_of_step(talks, with_moment))
-
-        def require_unchanged() -> None:
-            if self._store is not store or forms_of(tensors.params) != forms:
-                raise RuntimeError(
-                    "a client's parameters were moved, converted or added to in the middle of a "
-                    "round: do that once every client has stepped"
-                )
-
-        return Turn(gossip, passes, with_moment, self._backend.run, self._weigh, require_unchanged)
-
-    def _passes(self, tensors: Tensors, phases: Sequence[Phase]) -> list[Pass]:
+    def _passes(self, params: ParamSet, step_phases: Sequence[Phase]) -> list[KernelArgs]:
         """A step's scalars are fixed now, because a scheduler may run before its last phase."""
-        store = self._store
-        settings = [self._settings(group) for group in self.param_groups]
-        for index, setting in enumerate(settings):
-            if isinstance(setting.lr, Tensor):
-                lr = setting.lr.to(store.device, store.dtype, copy=len(phases) > 1)
-                settings[index] = setting._replace(lr=lr)
+        scalars = [self._scalars(group) for group in self.param_groups]
+        for index, each in enumerate(scalars):
+            if isinstance(each.lr, Tensor):
+                lr = each.lr.to(params.device, params.state_dtype, copy=len(step_phases) > 1)
+                scalars[index] = each._replace(lr=lr)
+        groups = list(map(dict, self.param_groups))
         # GradScaler sets these two around the step.
-        scale, overflow = (
-            value if value is None else torch.as_tensor(value)
-            for value in (getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        )
-        grads = [param.grad for param in tensors.params]
-        return [
-            Pass(
-                phase, tensors, grads, settings, [store.vectors[name] for name in phase.state],
-                store.steps, store.residual, loss_scale=scale, overflow=overflow,
-            )
-            for phase in phases
-        ]  # fmt: skip
+        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scale = None if scale is None else torch.as_tensor(scale)
+        overflow = None if overflow is None else torch.as_tensor(overflow)
+        return [KernelArgs(phase, scalars, groups, scale, overflow) for phase in step_phases]
 
-    def _terms(self) -> dict[str, Any]:
+    # Keeping up with the parameters.
+
+    def _prepare(self) -> PreparedStep:
+        """The slow path: at the first step, and when the guard has seen a change."""
+        self._prepared = None
+        params, gossip = self._refresh(), self._gossip
+        check_storage(params, range(len(params.params)) if gossip else params.trainable)
+        dtype = self._message_dtype(params)
+        if gossip is None:
+            layout = params.layout.only(params.trainable)
+            message_format = MessageFormat(layout, dtype, params.device)
+        else:
+            message_format = gossip.prepare(params, dtype, self._run_config())
+            self._fit_state(params)
+        assert self._flat_state is not None
+        prepared = self._backend.prepare(params, self._flat_state.flat, message_format)
+        prepared.watch(self.param_groups, self.state)
+        self._prepared = prepared
+        logger.debug("prepared a step on the %s back end", self._backend.name)
+        return prepared
+
+    def _refresh(self) -> ParamSet:
+        """Checks the parameters in full, and fits the state to them."""
+        params = checked_params(self.param_groups)
+        self._message_dtype(params)
+        self._backend = select_backend(
+            self._requested_backend, params.device if params.params else None
+        )
+        self._fit_state(params)
+        if self._gossip is not None:
+            self._gossip.params = params.params
+        return params
+
+    def _fit_state(self, params: ParamSet) -> None:
+        needed, gossip, state = params.trainable, self._gossip, self._flat_state
+        if gossip is not None and state is not None:
+            # In the middle of a round, freezing and unfreezing wait for the next step.
+            needed = state.flat.layout.members if gossip.awaiting_peers else needed | gossip.members
+        if state is None or not state.serves(params, needed, self.state):
+            self._use(FlatState(phases.state_names(self.phases), params, needed, self.state))
+
+    def _use(self, state: FlatState) -> None:
+        self._flat_state, self._prepared = state, None
+        state.show_in(self.state)
+
+    def _state_is_current(self, prepared: PreparedStep) -> bool:
+        return self._flat_state is not None and self._flat_state.flat is prepared.state
+
+    def _message_dtype(self, params: ParamSet) -> torch.dtype:
+        if params.state_dtype == torch.float64 and self.message_dtype is not None:
+            raise TypeError("float64 parameters send float64 messages: leave message_dtype out")
+        return self.message_dtype or params.state_dtype
+
+    def _run_config(self) -> dict[str, Any]:
         return {
             "algorithm": type(self).__name__,
             "gossip_every": self.gossip_every,
@@ -224,36 +292,22 @@ class GossipOptimizer(torch.optim.Optimizer):
             **self._rule_options(),
         }
 
-    # Keeping up with the parameters.
-
-    def _refresh(self) -> Tensors:
-        tensors = self._scanner.scan(self.param_groups)
-        if not self._store.serves(tensors, self.state):
-            self._use(self._new_store(tensors, self.state))
-        return tensors
-
-    def _new_store(self, tensors: Tensors, state: Mapping[Tensor, Any]) -> Store:
-        store = Store(self._state_names(), tensors, state)
-        self._wire_dtype(store)
-        return store
-
-    def _use(self, store: Store) -> None:
-        self._backend = select_backend(self._requested_backend, store.device)
-        self._store = store
-        store.show_in(self.state)
-
-    def _wire_dtype(self, store: Store) -> torch.dtype:
-        if store.dtype == torch.float64 and self.message_dtype is not None:
-            raise TypeError("float64 parameters send float64 messages: leave message_dtype out")
-        return self.message_dtype or store.dtype
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group of parameters. In a network, do it on every client, between rounds.
+
+        Args:
+            param_group: The parameters under "params", and any hyperparameters of their own.
+
+        Raises:
+            ValueError: If a hyperparameter or a tensor can't be used. The group is then not added.
+            TypeError: If a tensor has a type that is not supported.
+        """
         super().add_param_group(param_group)
         try:
             self._check_group(param_group)
             for index, param in enumerate(param_group["params"]):
-                check_parameter(f"parameter {index} of group {len(self.param_groups) - 1}", param)
-            if hasattr(self, "_store"):
+                check_tensor(f"parameter {index} of group {len(self.param_groups) - 1}", param)
+            if self._constructed:
                 self._refresh()
         except Exception:
             self.param_groups.pop()
@@ -261,32 +315,56 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     # Saving and loading.
 
+    def _checkpoint_owner(self) -> checkpoint.Owner:
+        params = self._refresh()
+        return checkpoint.Owner(
+            type(self).__name__, self._run_config(), self.defaults, self._check_group,
+            self.param_groups, params, phases.state_names(self.phases), self._gossip,
+            self._message_dtype(params), self.phases[0].mixes is not None,
+        )  # fmt: skip
+
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, with this client's last message. It needs no communication."""
-        tensors = self._refresh()
-        if self._gossip is not None and self._gossip.midway:
+        """A copy of the state, with this client's last message. It needs no communication.
+
+        Returns:
+            A dict of "state" and "param_groups" that loads with `weights_only=True`.
+
+        Raises:
+            RuntimeError: In a simulation, if other clients have yet to take this round's step.
+        """
+        owner = self._checkpoint_owner()
+        if self._gossip is not None and self._gossip.awaiting_peers:
             raise RuntimeError("this client's round is half done: save once all have stepped")
 
         def complete(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
-            return checkpoint.pack(packed, self, tensors, self._wire_dtype(self._store))
+            assert self._flat_state is not None
+            return checkpoint.pack(packed, owner, self._flat_state.flat.layout.members)
 
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint in, or refuses it and changes nothing."""
-        tensors = self._refresh()
+        """Copies a checkpoint in. In a network, every client must load at the same point.
+
+        Args:
+            state_dict: What `state_dict()` returned. KLAdam and EuclideanAdam also take AdamW's.
+
+        Raises:
+            ValueError: If it is for another model, graph, client, algorithm or format version.
+                Nothing has changed then.
+        """
+        owner = self._checkpoint_owner()
         loaded: list[checkpoint.Unpacked] = []
 
         def verify(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
-            loaded.append(checkpoint.unpack(packed, self, tensors))
+            loaded.append(checkpoint.unpack(packed, owner))
             # torch would cast the state to the parameters' dtype, so it gets the groups alone.
             return {"state": {}, "param_groups": loaded[0].groups}
 
         def install(_: Any) -> None:
-            self._use(loaded[0].store)
+            self._use(loaded[0].state)
             if self._gossip is not None:
-                self._gossip.begin(loaded[0].progress, loaded[0].outbox)
+                self._gossip.begin(loaded[0].gossip)
 
         with (
             self.register_load_state_dict_pre_hook(verify),
@@ -295,7 +373,7 @@ class GossipOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "_scanner", "_store", "_backend", "step"
+        derived = "_flat_state", "_prepared", "_backend", "step"
         kept = {
             name: value
             for name, value in vars(self).items()
@@ -309,5 +387,6 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not hasattr(self, "_store"):
-            self._start()
+        if not hasattr(self, "_flat_state"):
+            self._flat_state, self._prepared = None, None
+            self._refresh()

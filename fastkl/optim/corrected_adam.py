@@ -1,37 +1,74 @@
+"""Gossip that cancels each client's skew."""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastkl import checks
 from fastkl.comm import Peer
 from fastkl.graph import Graph
-from fastkl.ops import Phase, Settings
+from fastkl.ops import GroupScalars, Phase
+from fastkl.ops import reference_rules as rules
 from fastkl.optim import stability
-from fastkl.optim.base import GossipOptimizer, Options
-from fastkl.optim.gossip import Gossip
-from fastkl.optim.hyperparameters import Betas
+from fastkl.optim.base import BackendName, GossipOptimizer, Weighting
+from fastkl.optim.engine import docstrings
+from fastkl.optim.engine.gossip import Gossip
+from fastkl.optim.engine.hyperparameters import Betas
 
 _V, _M, _Y, _D, _BANK = "exp_avg_sq", "movement", "correction", "carry", "bank"
-_STEP = Phase("corrected_step", (_V, _M, _Y, _D), (_Y, _D), gradient=True, publishes=True)
-_MIX = Phase("corrected_mix", (_M, _Y, _D), mixes="weights")
+_STEP = Phase(
+    rules.corrected_step, (_V, _M, _Y, _D),
+    gradient=True, publishes=True, moment=True, read_only=(_Y, _D), kernel="corrected_step",
+)  # fmt: skip
+_BANKED_STEP = replace(_STEP, state=(*_STEP.state, _BANK))
+_MIX = Phase(
+    rules.corrected_mix, (_M, _Y, _D), mixes="weights", moment=True, kernel="corrected_mix"
+)
 _MIX_MOMENT = replace(_MIX, state=(*_MIX.state, _V))
-_LOCAL_STEP = Phase("corrected_bank", (_V, _M, _BANK), (_M,), gradient=True)
+_LOCAL_STEP = Phase(
+    rules.corrected_bank, (_V, _M, _BANK), gradient=True, read_only=(_M,), kernel="corrected_bank"
+)
 
 
+@docstrings.shared
 class CorrectedAdam(GossipOptimizer):
-    """Adam with a gossiped correction that cancels the client's own skew, so that the network
-    settles where the pooled gradient is zero. It needs a fixed undirected graph.
+    """Adam with a gossiped correction y that cancels each client's own skew.
+
+    The network settles where the pooled gradient is zero. Each gradient moves the weights only a
+    little, and most of a step is momentum that the neighbours share. With s = √v̂ + ε:
+
+        h = x − (1 − β₁)·lr·(g/s + weight_decay·x) − β₁m − y/s − d
+        send h, then move x, m, y and the carry d by Σ wᵢⱼ(hⱼ − h)
+
+    It needs a fixed undirected graph, and refuses a peer with `on_failure="continue"`.
 
     Args:
-        betas: the share of a step that is momentum, and the second moment's decay.
-        precision_every: after the first 100 rounds, send the second moment only in every kth.
+        {params}
+        betas: The share of a step that is momentum, and the second moment's decay rate.
+        eps: Added to the denominator, for stability.
+        weight_decay: Decoupled from the gradient, as in AdamW.
+        precision_every: After the first 100 rounds, send the second moment only in every kth.
+        {network}
+
+    Raises:
+        {raises}
+
+    Examples:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> peer = fastkl.simulate(fastkl.topology.ring(1), samples=[100])[0]
+        >>> optimizer = fastkl.CorrectedAdam(model.parameters(), lr=1e-2, peer=peer)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> optimizer.step()
+        >>> optimizer.steps
+        1
     """
 
     phases = _STEP, _MIX
-    _sends_moment = _holds_moment = True
+    _holds_moment = True
 
     def __init__(
         self,
@@ -42,16 +79,22 @@ class CorrectedAdam(GossipOptimizer):
         weight_decay: float = 0,
         *,
         peer: Peer | None = None,
-        backend: str = "auto",
+        backend: BackendName = "auto",
         precision_every: int = 8,
-        **options: Unpack[Options],
+        maximize: bool = False,
+        weighting: Weighting = "samples",
+        gossip_every: int = 1,
+        message_dtype: torch.dtype | None = None,
     ) -> None:
         self.precision_every = checks.integer("precision_every", precision_every)
         self.constants = stability.Constants()
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, peer, backend, **options)
+        super().__init__(
+            params, defaults, peer, backend, maximize=maximize, weighting=weighting,
+            gossip_every=gossip_every, message_dtype=message_dtype,
+        )  # fmt: skip
 
-    def _adopt(self, peer: Peer) -> Graph:
+    def _validate_peer(self, peer: Peer) -> Graph:
         graph = peer.graph
         if graph.period > 1 or not graph.undirected:
             raise ValueError(
@@ -65,8 +108,8 @@ class CorrectedAdam(GossipOptimizer):
             )
         self.constants = stability.derive(*graph.laplacian_range)
         if self.gossip_every > 1:
-            self.phases = replace(_STEP, state=(*_STEP.state, _BANK)), _MIX
-        return super()._adopt(peer)
+            self.phases = _BANKED_STEP, _MIX
+        return super()._validate_peer(peer)
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         super()._check_group(group)
@@ -85,25 +128,25 @@ class CorrectedAdam(GossipOptimizer):
     def _rule_options(self) -> dict[str, Any]:
         return {"precision_every": self.precision_every}
 
-    def _phases_of_step(self, talks: bool, with_moment: bool) -> Sequence[Phase]:
-        if talks:
+    def _phases_of_step(self, communicates: bool, with_moment: bool) -> Sequence[Phase]:
+        if communicates:
             return self.phases[0], _MIX_MOMENT if with_moment else _MIX
         return (_STEP if self.peer is None else _LOCAL_STEP,)
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
         return gossip.moment_is_due(self.precision_every)
 
-    def _settings(self, group: Mapping[str, Any]) -> Settings:
-        lr, beta1, beta2, eps, weight_decay, gain, *_ = super()._settings(group)
+    def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
+        lr, beta1, beta2, eps, weight_decay, grad_scale, *_ = super()._scalars(group)
         c = self.constants
-        return Settings(
+        return GroupScalars(
             lr,
             beta1,
             beta2,
             # The correction is divided by √v + ε even where there has been no gradient.
             max(eps, 1e-20),
             weight_decay,
-            gain,
+            grad_scale,
             mixing=c.mixing,
             correction=c.correction * self._staleness(beta2),
             retention=c.retention,

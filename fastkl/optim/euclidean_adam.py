@@ -1,20 +1,49 @@
-from typing import Unpack
+"""Plain gossip with AdamW, as a baseline."""
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastkl.comm import Peer
 from fastkl.ops import Phase
-from fastkl.optim.base import GossipOptimizer, Options
-from fastkl.optim.hyperparameters import Betas
+from fastkl.ops import reference_rules as rules
+from fastkl.optim.base import BackendName, GossipOptimizer, Weighting
+from fastkl.optim.engine import docstrings
+from fastkl.optim.engine.hyperparameters import Betas
 
-ADAM_STATE = "exp_avg", "exp_avg_sq"
+ADAM_STEP = Phase(
+    rules.euclidean, ("exp_avg", "exp_avg_sq"),
+    gradient=True, mixes="weights", publishes=True, kernel="euclidean",
+)  # fmt: skip
 
 
+@docstrings.shared
 class EuclideanAdam(GossipOptimizer):
-    """Averages weights with the neighbours, then takes an AdamW step with private moments."""
+    """Averages weights with the neighbours, then takes an AdamW step with its own moments.
 
-    phases = (Phase("euclidean", ADAM_STATE, gradient=True, mixes="weights", publishes=True),)
+    It is the baseline that KLAdam improves on. Without a peer it is AdamW.
+
+        x ← (1 − lr·weight_decay)·Σ wᵢⱼxⱼ − lr·m̂/(√v̂ + ε)
+
+    Args:
+        {params}
+        {adam}
+        {network}
+
+    Raises:
+        {raises}
+
+    Examples:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> peer = fastkl.simulate(fastkl.topology.ring(1), samples=[100])[0]
+        >>> optimizer = fastkl.EuclideanAdam(model.parameters(), lr=1e-3, peer=peer)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> optimizer.step()
+        >>> optimizer.steps
+        1
+    """
+
+    phases = (ADAM_STEP,)
 
     def __init__(
         self,
@@ -25,8 +54,14 @@ class EuclideanAdam(GossipOptimizer):
         weight_decay: float = 0,
         *,
         peer: Peer | None = None,
-        backend: str = "auto",
-        **options: Unpack[Options],
+        backend: BackendName = "auto",
+        maximize: bool = False,
+        weighting: Weighting = "samples",
+        gossip_every: int = 1,
+        message_dtype: torch.dtype | None = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, peer, backend, **options)
+        super().__init__(
+            params, defaults, peer, backend, maximize=maximize, weighting=weighting,
+            gossip_every=gossip_every, message_dtype=message_dtype,
+        )  # fmt: skip

@@ -1,6 +1,9 @@
+"""KL-barycentric gossip."""
+
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -9,28 +12,58 @@ from torch.optim.optimizer import ParamsT
 
 from fastkl import checks
 from fastkl.comm import Envelope, Peer
+from fastkl.flat import state_dtype
 from fastkl.graph import Graph
-from fastkl.ops import Phase, Settings
-from fastkl.optim.base import GossipOptimizer, Options
-from fastkl.optim.euclidean_adam import ADAM_STATE
-from fastkl.optim.gossip import Gossip
-from fastkl.optim.hyperparameters import Betas
+from fastkl.ops import GroupScalars
+from fastkl.ops import reference_rules as rules
+from fastkl.optim.base import BackendName, GossipOptimizer, Weighting
+from fastkl.optim.engine import docstrings, hyperparameters
+from fastkl.optim.engine.gossip import Gossip
+from fastkl.optim.engine.hyperparameters import Betas
+from fastkl.optim.euclidean_adam import ADAM_STEP
+
+EXPECTATION = replace(ADAM_STEP, function=rules.expectation, moment=True, kernel="expectation")
+NATURAL = replace(EXPECTATION, function=rules.natural, kernel="natural")
 
 
+@docstrings.shared
 class KLAdam(GossipOptimizer):
-    """KL-barycentric gossip. Each client is a diagonal Gaussian over the weights, whose precision
-    is `prior_precision` plus the network's number of samples times Adam's second moment.
+    """KL-barycentric gossip: Adam in which clients average Gaussians over the weights.
 
-    Without a peer it is AdamW.
+    It follows "Beyond Euclidean Gossip: KL-Barycentric Consensus on Heterogeneous and Imbalanced
+    Images" (CVPR 2026). A client's mean is its weights x. Its precision is λ₀ + N·v̂, where λ₀ is
+    `prior_precision`, N the network's number of samples, and v̂ Adam's second moment. A step is:
+
+        (x, v̂) ← the barycenter of the neighbours' Gaussians and its own
+        m ← β₁m + (1 − β₁)(g + λ₀x/N);  v ← β₂v + (1 − β₂)g²
+        x ← (1 − lr·weight_decay)·x − lr·m̂/(√(v̂ + λ₀/N) + ε)
+
+    Without a peer it is AdamW. A peer must have been given `samples`.
 
     Args:
-        geometry: "expectation" takes the forward-KL barycenter, "natural" the reverse-KL one.
-        precision_every: after the first 100 rounds, send the precision only in every kth.
-        mixing: "size" pulls harder toward clients with more samples, instead of weighting
-            their gradients.
-    """
+        {params}
+        {adam}
+        geometry: "expectation" takes the forward-KL barycenter, which matches the mixture's mean
+            and variance. "natural" takes the reverse-KL one, which weights by precision.
+        prior_precision: λ₀, the precision of a zero-mean Gaussian prior on every weight.
+        precision_every: After the first 100 rounds, send the precision only in every kth round.
+            The others average the weights alone, with half the traffic.
+        mixing: "graph" uses the graph's weights. "size" pulls harder toward clients with more
+            samples, instead of weighting their gradients.
+        {network}
 
-    _sends_moment = True
+    Raises:
+        {raises}
+
+    Examples:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> peer = fastkl.simulate(fastkl.topology.ring(1), samples=[100])[0]
+        >>> optimizer = fastkl.KLAdam(model.parameters(), lr=1e-3, peer=peer)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> optimizer.step()
+        >>> optimizer.steps
+        1
+    """
 
     def __init__(
         self,
@@ -41,31 +74,44 @@ class KLAdam(GossipOptimizer):
         weight_decay: float = 0,
         *,
         peer: Peer | None = None,
-        geometry: str = "expectation",
+        geometry: Literal["expectation", "natural"] = "expectation",
         prior_precision: float = 1.0,
-        backend: str = "auto",
+        backend: BackendName = "auto",
         precision_every: int = 1,
-        mixing: str = "graph",
-        **options: Unpack[Options],
+        mixing: Literal["graph", "size"] = "graph",
+        maximize: bool = False,
+        weighting: Weighting = "samples",
+        gossip_every: int = 1,
+        message_dtype: torch.dtype | None = None,
     ) -> None:
         self.geometry = checks.choice("geometry", geometry, ("expectation", "natural"))
         self.prior_precision = checks.positive("prior_precision", prior_precision)
         self.precision_every = checks.integer("precision_every", precision_every)
         self.mixing = checks.choice("mixing", mixing, ("graph", "size"))
-        if mixing == "size" and options.get("weighting") == "clients":
+        if mixing == "size" and weighting == "clients":
             raise ValueError('mixing="size" weights by samples, so weighting can\'t be "clients"')
-        self.phases = (Phase(geometry, ADAM_STATE, gradient=True, mixes="weights", publishes=True),)
+        self.phases = (EXPECTATION if geometry == "expectation" else NATURAL,)
         self._samples: int | None = None
         self._sampling = False
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, peer, backend, **options)
+        super().__init__(
+            params, defaults, peer, backend, maximize=maximize, weighting=weighting,
+            gossip_every=gossip_every, message_dtype=message_dtype,
+        )  # fmt: skip
 
     def variance(self, param: Tensor, *, samples: int | None = None) -> Tensor:
-        """The posterior variance of each weight of `param`.
+        """The posterior variance of each weight: 1 / (prior_precision + samples · v̂).
 
-        `samples` is the size of the training set. With a peer it is already known.
+        Args:
+            param: One of the optimizer's parameters.
+            samples: The size of the training set. With a peer it is already known.
+
+        Returns:
+            A tensor of `param`'s shape. A weight that was never updated has the prior's variance.
+
+        Raises:
+            ValueError: If `param` is not the optimizer's, or `samples` is needed and missing.
         """
-        self._refresh()
         for group in self.param_groups:
             if any(param is member for member in group["params"]):
                 return self._variance(param, group, samples)
@@ -75,9 +121,11 @@ class KLAdam(GossipOptimizer):
         count = self._samples if samples is None else checks.integer("samples", samples)
         if count is None:
             raise ValueError("without a peer, give the size of the training set as samples=")
-        state = self.state[param]
-        bias = 1 - float(group["betas"][1]) ** float(state["step"])
-        return 1 / (self.prior_precision + count / (bias or 1) * state["exp_avg_sq"])
+        state = self.state.get(param, {})
+        bias = 1 - float(group["betas"][1]) ** float(state.get("step", 0))
+        second = state["exp_avg_sq"] if "exp_avg_sq" in state else torch.zeros_like(param)
+        second = second.to(param.device, state_dtype([param, second]))
+        return 1 / (self.prior_precision + count / (bias or 1) * second)
 
     @contextlib.contextmanager
     def sample(
@@ -89,13 +137,24 @@ class KLAdam(GossipOptimizer):
     ) -> Iterator[None]:
         """Inside the block, the weights are a draw from the posterior. Then they are put back.
 
-        `temperature` multiplies the variance. Frozen and never updated weights stay as they are.
+        Frozen and never updated weights stay as they are.
+
+        Args:
+            temperature: Multiplies the variance. Choose it on validation data: 1 is far too high.
+            samples: The size of the training set. With a peer it is already known.
+            generator: The source of the random numbers.
+
+        Yields:
+            Nothing. Use the model inside the block.
+
+        Raises:
+            ValueError: If `temperature` is not positive, or `samples` is needed and missing.
         """
         checks.positive("temperature", temperature)
-        tensors = self._refresh()
+        params = self._refresh()
         drawn = [
             (param, self.param_groups[group], param.detach().clone())
-            for param, group in zip(tensors.params, tensors.groups, strict=True)
+            for param, group in zip(params.params, params.groups, strict=True)
             if param.requires_grad and self.state[param]["step"]
         ]
         was_sampling, self._sampling = self._sampling, True
@@ -111,7 +170,7 @@ class KLAdam(GossipOptimizer):
                 for param, _, mean in drawn:
                     param.copy_(mean)
 
-    def _adopt(self, peer: Peer) -> Graph:
+    def _validate_peer(self, peer: Peer) -> Graph:
         counts = peer.sample_counts
         if counts is None:
             raise ValueError(
@@ -119,15 +178,18 @@ class KLAdam(GossipOptimizer):
                 "give samples= to simulate() or connect()"
             )
         self._samples = sum(counts)
-        graph = super()._adopt(peer)
+        graph = super()._validate_peer(peer)
         if self.mixing == "size":
             if 0 in counts or not graph.undirected:
                 raise ValueError('mixing="size" needs an undirected graph, and no empty client')
-            self._counts = np.array(counts, dtype=np.float64)
+            sizes = np.array(counts, dtype=np.float64)
+            self._size_weights = [
+                size_weights(graph, sizes, peer.rank, round) for round in range(graph.period)
+            ]
         return graph
 
-    def _share_of(self, peer: Peer) -> float:
-        return 1.0 if self.mixing == "size" else super()._share_of(peer)
+    def _gradient_weight(self, peer: Peer) -> float:
+        return 1.0 if self.mixing == "size" else super()._gradient_weight(peer)
 
     def _rule_options(self) -> dict[str, Any]:
         names = "geometry", "prior_precision", "precision_every", "mixing"
@@ -136,20 +198,17 @@ class KLAdam(GossipOptimizer):
     def _moment_is_due(self, gossip: Gossip) -> bool:
         return gossip.moment_is_due(self.precision_every)
 
-    def _settings(self, group: Mapping[str, Any]) -> Settings:
+    def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
         if self._sampling:
             raise RuntimeError("step() inside sample() would be undone: leave the block first")
-        settings = super()._settings(group)
-        if self._samples is None:
-            return settings
-        return settings._replace(prior=self.prior_precision, samples=self._samples)
+        prior = () if self._samples is None else (self.prior_precision, self._samples)
+        return hyperparameters.read(group, self._grad_weight, *prior)
 
-    def _weigh(self, round: int, letters: Mapping[int, Envelope]) -> dict[int, float]:
+    def _mixing_weights(self, round: int, envelopes: Mapping[int, Envelope]) -> dict[int, float]:
         if self.mixing != "size":
-            return super()._weigh(round, letters)
-        assert self.peer is not None
-        weights = size_weights(self.peer.graph, self._counts, self.peer.rank, round)
-        return {sender: weight for sender, weight in weights.items() if sender in letters}
+            return super()._mixing_weights(round, envelopes)
+        weights = self._size_weights[round % len(self._size_weights)]
+        return {sender: weight for sender, weight in weights.items() if sender in envelopes}
 
 
 def size_weights(graph: Graph, counts: np.ndarray, client: int, round: int) -> dict[int, float]:

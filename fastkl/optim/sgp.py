@@ -1,16 +1,38 @@
+"""Stochastic gradient push, for directed graphs."""
+
 from collections.abc import Mapping
 from typing import Any
 
 from fastkl.comm import Envelope, Peer
 from fastkl.graph import Graph
-from fastkl.ops import Settings
+from fastkl.ops import GroupScalars
+from fastkl.optim.engine import docstrings
 from fastkl.optim.gossip_sgd import GossipSGD, MomentumOptimizer
 
 
+@docstrings.shared
 class SGP(MomentumOptimizer):
     """Stochastic gradient push (Assran et al., 2019), for directed and time-varying graphs.
 
-    The parameters hold push-sum's ratio x/w, so the model is ready to evaluate at any time.
+    Each client pushes shares of its weights, and of a number w, to its neighbours. The parameters
+    hold the ratio of the two, so the model is ready to evaluate at any time.
+
+    Args:
+        {params}
+        {sgd}
+        {network}
+
+    Raises:
+        {raises}
+
+    Examples:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> peer = fastkl.simulate(fastkl.topology.ring(1), samples=[100])[0]
+        >>> optimizer = fastkl.SGP(model.parameters(), lr=0.05, peer=peer)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> optimizer.step()
+        >>> optimizer.steps
+        1
     """
 
     phases = GossipSGD.phases
@@ -20,7 +42,7 @@ class SGP(MomentumOptimizer):
         """The push-sum weight w. The clients' masses add up to their number."""
         return 1.0 if self._gossip is None else self._gossip.progress.mass
 
-    def _adopt(self, peer: Peer) -> Graph:
+    def _validate_peer(self, peer: Peer) -> Graph:
         if peer.on_failure == "continue" and not peer.graph.undirected:
             raise ValueError(
                 'SGP refuses on_failure="continue" on a directed graph, where a lost link can '
@@ -28,14 +50,14 @@ class SGP(MomentumOptimizer):
             )
         return peer.graph.for_push_sum
 
-    def _settings(self, group: Mapping[str, Any]) -> Settings:
-        settings = super()._settings(group)
-        return settings._replace(lr=settings.lr / self.mass)
+    def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
+        scalars = super()._scalars(group)
+        return scalars._replace(lr=scalars.lr / self.mass)
 
-    def _weigh(self, round: int, letters: Mapping[int, Envelope]) -> dict[int, float]:
+    def _mixing_weights(self, round: int, envelopes: Mapping[int, Envelope]) -> dict[int, float]:
         assert self._gossip is not None
-        shares = super()._weigh(round, letters)
-        masses = {sender: share * letters[sender].mass for sender, share in shares.items()}
+        shares = super()._mixing_weights(round, envelopes)
+        masses = {sender: share * envelopes[sender].mass for sender, share in shares.items()}
         kept = self.mass * (1 - sum(self._gossip.targets(round).values()))
         self._gossip.progress.mass = kept + sum(masses.values())
         return {sender: mass / self.mass for sender, mass in masses.items()}

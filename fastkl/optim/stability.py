@@ -14,7 +14,7 @@ MARGIN = 1.3
 
 
 class Constants(NamedTuple):
-    """Named as in `Settings`. docs/algorithms.md calls them k, c, ρ, κ, μ and a."""
+    """Named as in `GroupScalars`. docs/algorithms.md calls them k, c, ρ, κ, μ and a."""
 
     mixing: float = 0.2
     correction: float = 0.4

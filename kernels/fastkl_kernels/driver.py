@@ -5,13 +5,10 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from fastkl_kernels import scalars as S
 from fastkl_kernels.memory import load, narrow, pointer, positions, rounded, widen
-
-# The columns of fastkl.ops.table.Table, and fastkl.flat's constant.
-PARAM, GRAD, OFFSET, COUNT, GROUP, FROZEN, PARAM_WALK, GRAD_WALK = map(tl.constexpr, range(8))
-ROW_COLUMNS = tl.constexpr(10)
-HEADER = tl.constexpr(32)
+from fastkl_kernels.neighbours import HEADER, sum_neighbours
+from fastkl_kernels.scalars import Scalars, load_scalars
+from fastkl_kernels.table import Row, load_row
 
 Block: TypeAlias = tl.tensor
 Many: TypeAlias = tl.tuple
@@ -21,8 +18,9 @@ Many: TypeAlias = tl.tuple
 def step_kernel(
     blocks: Block,  # per program: its row, and its number within the row
     rows: Block,
-    walks: Block,
-    settings: Block,
+    addresses: Block,  # per row: of the parameter and its gradient
+    strides: Block,
+    scalars: Block,
     lr_addresses: Block,  # per group: where a learning rate on the device is, or 0
     steps: Block,
     tickets: Block,
@@ -43,72 +41,61 @@ def step_kernel(
     MIXES_STATE: tl.constexpr,  # whether messages hold the first state vector, not the weights
     PARAM_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
-    WIRE: tl.constexpr,
+    MESSAGE_DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     number = tl.load(blocks + 2 * tl.program_id(0))
     start = tl.load(blocks + 2 * tl.program_id(0) + 1) * BLOCK
-    row = rows + number * ROW_COLUMNS
-    count, group = tl.load(row + COUNT), tl.load(row + GROUP)
-    settings += group * S.COLUMNS
+    row = load_row(rows, addresses, number)
 
-    lr = tl.load(settings + S.LR)
-    if lr_addresses is not None:
-        lr_address = tl.load(lr_addresses + group)
-        if lr_address != 0:
-            lr = tl.load(pointer(lr_address, lr.dtype, False))
-    gain = tl.load(settings + S.GAIN)
-    if loss_scale is not None:
-        gain = S.divide(gain, tl.load(loss_scale).to(gain.dtype))
-    active = tl.load(row + GRAD) != 0
+    has_grad = row.grad != 0
     if overflow is not None:
-        active &= tl.load(overflow) == 0
-    before = tl.load(steps + number)
+        has_grad &= tl.load(overflow) == 0
+    before = tl.load(steps + row.step)
     after = before
     if GRADIENT:
-        after += active.to(before.dtype)
-    step = settings, lr, before, after, active
+        after += has_grad.to(before.dtype)
+    s = load_scalars(scalars, lr_addresses, loss_scale, row.group, has_grad, before, after)
 
-    addresses = tl.load(row + PARAM) | tl.load(row + GRAD)
-    walked = tl.load(row + PARAM_WALK) | tl.load(row + GRAD_WALK)
-    if (start + BLOCK <= count) & (addresses % 16 == 0) & (walked == 0):
+    aligned = (row.param | row.grad) % 16 == 0
+    dense = (row.param_strides | row.grad_strides) == 0
+    if (start + BLOCK <= row.length) & aligned & dense:
         whole = start + tl.arange(0, BLOCK)
         _block(
-            row, whole, whole, whole, None, step, gain, state, residual,
+            row, whole, whole, whole, None, s, state, residual,
             neighbours, weights, degree, own_moment, outbox, outbox_moment,
-            RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, WIRE,
+            RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
         )  # fmt: skip
     else:
         # In pieces, or an address for every element would take the whole kernel's registers.
-        end = tl.minimum(start + BLOCK, count)
+        end = tl.minimum(start + BLOCK, row.length)
         while start < end:
             index = start + tl.arange(0, BLOCK // 4)
-            in_param = positions(walks, tl.load(row + PARAM_WALK), index)
-            in_grad = positions(walks, tl.load(row + GRAD_WALK), index)
+            in_param = positions(strides, row.param_strides, index)
+            in_grad = positions(strides, row.grad_strides, index)
             _block(
-                row, index, in_param, in_grad, index < count, step, gain, state, residual,
+                row, index, in_param, in_grad, index < row.length, s, state, residual,
                 neighbours, weights, degree, own_moment, outbox, outbox_moment,
-                RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, WIRE,
+                RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
             )  # fmt: skip
             start += BLOCK // 4
 
     if GRADIENT:
         # The row's last program to get here advances the count, which by then all have read.
         tl.debug_barrier()
-        if (tl.atomic_add(tickets + number, 1) + 1).to(tl.int64) * BLOCK >= count:
-            tl.store(steps + number, after)
+        if (tl.atomic_add(tickets + number, 1) + 1).to(tl.int64) * BLOCK >= row.length:
+            tl.store(steps + row.step, after)
             tl.store(tickets + number, 0)
 
 
 @triton.jit
 def _block(
-    row: Block,
+    row: Row,
     index: Block,
     in_param: Block,
     in_grad: Block,
     mask: Block,
-    step: Many,
-    gain: Block,
+    s: Scalars,
     state: Many,
     residual: Block,
     neighbours: Block,
@@ -124,91 +111,51 @@ def _block(
     MIXES_STATE: tl.constexpr,
     PARAM_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
-    WIRE: tl.constexpr,
+    MESSAGE_DTYPE: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = gain.dtype
+    DTYPE: tl.constexpr = s.lr.dtype
     KAHAN: tl.constexpr = PARAM_DTYPE.primitive_bitwidth == 16
-    flat = tl.multiple_of(tl.load(row + OFFSET), 16) + index
-    frozen = tl.load(row + FROZEN) != 0
+    in_state, in_message = row.state_offset + index, row.message_offset + index
 
-    param = pointer(tl.load(row + PARAM), PARAM_DTYPE, mask is None) + in_param
+    param = pointer(row.param, PARAM_DTYPE, mask is None) + in_param
     x = widen(load(param, mask), DTYPE)
     if KAHAN:
-        exact = x + load(residual + flat, mask)
+        exact = x + load(residual + in_state, mask)
         # A residual that would round to another weight belongs to one since overwritten.
         x = tl.where(rounded(exact, PARAM_DTYPE) == x, exact, x)
     g = tl.zeros_like(x)
     if GRADIENT:  # noqa: SIM102 (one test is settled when compiling, the other when running)
-        if step[4]:
-            grad = pointer(tl.load(row + GRAD), GRAD_DTYPE, mask is None) + in_grad
-            g = widen(load(grad, mask), DTYPE) * gain
+        if s.has_grad:
+            grad = pointer(row.grad, GRAD_DTYPE, mask is None) + in_grad
+            g = widen(load(grad, mask), DTYPE) * s.grad_scale
     values: Many = ()
     for k in tl.static_range(len(state)):
-        values = values + (load(state[k] + flat, mask),)  # noqa: RUF005 (Triton has no unpacking)
+        values = values + (load(state[k] + in_state, mask),)  # noqa: RUF005 (Triton can't unpack)
 
-    if neighbours is None:
-        sums: Many = tl.zeros_like(gain), tl.zeros_like(x)
-    else:
-        own = rounded(values[0] if MIXES_STATE else x, WIRE)
-        heard = tl.where(frozen, 0, degree)
-        sums = _sums(own, own_moment, flat, mask, neighbours, weights, heard, step[0], TERMS, WIRE)
-    x, values, main, moment = RULE(x, g, values, sums, step, WIRE)
+    own = rounded(values[0] if MIXES_STATE else x, MESSAGE_DTYPE)
+    sums = sum_neighbours(
+        own, own_moment, in_message, mask, neighbours, weights, degree, row.mixes, s,
+        TERMS, MESSAGE_DTYPE,
+    )  # fmt: skip
+    update = RULE(x, g, values, sums, s, own_moment is not None, MESSAGE_DTYPE)
 
-    if not frozen:
-        tl.store(param, narrow(x, PARAM_DTYPE), mask=mask)
+    if not row.frozen:
+        tl.store(param, narrow(update.x, PARAM_DTYPE), mask=mask)
         if KAHAN:
-            tl.store(residual + flat, rounded(x, tl.float32) - rounded(x, PARAM_DTYPE), mask=mask)
+            lost = rounded(update.x, tl.float32) - rounded(update.x, PARAM_DTYPE)
+            tl.store(residual + in_state, lost, mask=mask)
         for k in tl.static_range(len(state)):
             if (WRITTEN >> k) & 1:
-                tl.store(state[k] + flat, values[k], mask=mask)
+                tl.store(state[k] + in_state, update.state[k], mask=mask)
     if outbox is not None:
-        poison = _publish(outbox + HEADER + flat, main, mask)
+        poison = _publish(outbox + HEADER + in_message, update.message, mask)
         if outbox_moment is not None:
-            poison += _publish(outbox_moment + flat, moment, mask)
+            poison += _publish(outbox_moment + in_message, update.moment, mask)
         bad = poison != 0
         if mask is not None:
             bad &= mask
         if tl.max(bad.to(tl.int32)) != 0:
-            tl.store(outbox, narrow(tl.full((), 1, DTYPE), WIRE))
-
-
-@triton.jit
-def _sums(
-    own: Block,
-    own_moment: Block,
-    flat: Block,
-    mask: Block,
-    neighbours: Block,
-    weights: Block,
-    degree: Block,
-    settings: Block,
-    TERMS: tl.constexpr,
-    WIRE: tl.constexpr,
-) -> Many:
-    taken = tl.zeros((), own.dtype)
-    pull, first, second = tl.zeros_like(own), tl.zeros_like(own), tl.zeros_like(own)
-    if own_moment is not None:
-        own_published = widen(load(own_moment + flat, mask), own.dtype)
-    j = 0
-    while j < degree:
-        main = pointer(tl.load(neighbours + 2 * j), WIRE, True)
-        if widen(tl.load(main), own.dtype) == 0:
-            weight = tl.load(weights + j)
-            delta = widen(load(main + HEADER + flat, mask), own.dtype) - own
-            taken += weight
-            pull += weight * delta
-            if own_moment is not None:
-                moments = pointer(tl.load(neighbours + 2 * j + 1), WIRE, True)
-                moment = widen(load(moments + flat, mask), own.dtype)
-                terms = TERMS(delta, moment, own_published, settings)
-                first += weight * terms[0]
-                second += weight * terms[1]
-        j += 1
-    if own_moment is None:
-        sums: Many = taken, pull
-    else:
-        sums = taken, pull, first, second, own_published
-    return sums
+            tl.store(outbox, narrow(tl.full((), 1, DTYPE), MESSAGE_DTYPE))
 
 
 @triton.jit

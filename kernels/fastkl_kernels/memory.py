@@ -51,14 +51,14 @@ def rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def positions(walks: tl.tensor, walk: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Where row-major elements lie in memory. Walk 0 has no dimensions, and is the identity."""
-    rank = tl.load(walks + walk)
+def positions(strides: tl.tensor, first: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Where a flat buffer's elements lie in a tensor. Entry 0 has no dimensions: the same place."""
+    rank = tl.load(strides + first)
     position = tl.where(rank == 0, index, 0)
     dimension = 0
     while dimension < rank:
-        size = tl.load(walks + walk + 1 + 2 * dimension)
-        position += (index % size) * tl.load(walks + walk + 2 + 2 * dimension)
+        size = tl.load(strides + first + 1 + 2 * dimension)
+        position += (index % size) * tl.load(strides + first + 2 + 2 * dimension)
         index = index // size
         dimension += 1
     return position

@@ -1,224 +1,317 @@
 """The rules of docs/algorithms.md, as pure functions of one block.
 
-A rule takes the weights, the gradient, its state vectors, the neighbour sums and the step. It
-returns the weights, the state, and the main vector and moment to publish.
-
-The sums are Σw and Σwδ, with δ = q(xⱼ) − q(xᵢ). When messages hold a moment, Σw of the rule's two
-terms and the client's own moment follow. The step is the group's settings, the learning rate, the
-updates taken before and after this pass, and whether there is a gradient.
+A rule takes the weights, the gradient, its state vectors, the sums over the neighbours and the
+scalars. MOMENTS says whether this exchange's messages hold a moment. If they can, the rule has a
+function `<name>_terms` that says what to sum for each neighbour.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-from fastkl_kernels import scalars as S
+from fastkl_kernels.arithmetic import bias, divide, invert, maximum, sqrt, unbias
 from fastkl_kernels.memory import rounded
-from fastkl_kernels.scalars import bias, divide, invert, maximum, sqrt, unbias
+from fastkl_kernels.neighbours import Sums, Terms
+from fastkl_kernels.scalars import Scalars
 
 Block: TypeAlias = tl.tensor
 Many: TypeAlias = tl.tuple
 
 
+class Update(NamedTuple):
+    """What a rule returns. The driver stores `message` and `moment` only where they are sent."""
+
+    x: Block
+    state: Many
+    message: Block
+    moment: Block
+
+
 @triton.jit
-def _mix_positive(exact: Block, sent: Block, taken: Block, heard: Block) -> Block:
+def _mix_positive(exact: Block, sent: Block, weight_sum: Block, received: Block) -> Block:
     """A weighted mean in difference form, which rounding must not carry below zero."""
-    return maximum(exact + (heard - taken * sent), heard * 0.5)
+    return maximum(exact + (received - weight_sum * sent), received * 0.5)
 
 
 @triton.jit
-def _precision(v: Block, settings: Block, t: Block) -> Block:
-    scale = tl.load(settings + S.SAMPLES) * unbias(tl.load(settings + S.LOG_BETA2), t)
-    return tl.load(settings + S.PRIOR) + scale * v
+def _precision(v: Block, s: Scalars, steps: Block) -> Block:
+    return s.prior + s.samples * unbias(s.log_beta2, steps) * v
 
 
 @triton.jit
-def _second_moment(precision: Block, least: Block, settings: Block, t: Block) -> Block:
-    unbiased = (precision - tl.load(settings + S.PRIOR)) * tl.load(settings + S.PER_SAMPLE)
-    return maximum(unbiased, least) * bias(tl.load(settings + S.LOG_BETA2), t)
+def _second_moment(precision: Block, least: Block, s: Scalars) -> Block:
+    unbiased = (precision - s.prior) * s.per_sample
+    return maximum(unbiased, least) * bias(s.log_beta2, s.steps_before)
 
 
 @triton.jit
-def _adam(x: Block, g: Block, m: Block, v: Block, step: Many) -> Many:
-    settings, lr, _, t, active = step
-    if active:
-        floor = tl.load(settings + S.FLOOR)
-        m += tl.load(settings + S.FRESH1) * (g + floor * x - m)
-        v = tl.load(settings + S.BETA2) * v + tl.load(settings + S.FRESH2) * g * g
-        length = lr * unbias(tl.load(settings + S.LOG_BETA1), t)
-        scale = sqrt(v * unbias(tl.load(settings + S.LOG_BETA2), t) + floor)
-        x *= 1 - lr * tl.load(settings + S.WEIGHT_DECAY)
-        x -= divide(length * m, scale + tl.load(settings + S.EPS))
+def _adam(x: Block, g: Block, m: Block, v: Block, s: Scalars) -> Many:
+    if s.has_grad:
+        m += s.one_minus_beta1 * (g + s.floor * x - m)
+        v = s.beta2 * v + s.one_minus_beta2 * g * g
+        length = s.lr * unbias(s.log_beta1, s.steps_after)
+        scale = sqrt(v * unbias(s.log_beta2, s.steps_after) + s.floor)
+        x *= 1 - s.lr * s.weight_decay
+        x -= divide(length * m, scale + s.eps)
     return x, m, v
 
 
 @triton.jit
-def euclidean(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
-    x, m, v = _adam(x + sums[1], g, state[0], state[1], step)
-    return x, (m, v), x, v
+def euclidean(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    m, v = state
+    x, m, v = _adam(x + sums.pull, g, m, v, s)
+    return Update(x, (m, v), x, v)
 
 
 @triton.jit
-def expectation_terms(delta: Block, moment: Block, own_moment: Block, settings: Block) -> Many:
-    return moment, delta * delta
+def expectation_terms(delta: Block, variance: Block, own_variance: Block, s: Scalars) -> Terms:
+    return Terms(variance, delta * delta)
 
 
 @triton.jit
 def expectation(
-    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
-) -> Many:
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
     m, v = state
-    settings, _, before, after, _ = step
-    if len(sums) > 2:
-        taken, pull, variances, squares, _ = sums
-        variance = invert(_precision(v, settings, before))
-        variance = _mix_positive(variance, rounded(variance, WIRE), taken, variances)
-        variance += maximum(squares - pull * pull, 0)
-        mean = m * unbias(tl.load(settings + S.LOG_BETA1), before)
-        v = _second_moment(invert(variance), mean * mean, settings, before)
-    x, m, v = _adam(x + sums[1], g, m, v, step)
-    return x, (m, v), x, invert(_precision(v, settings, after))
+    if MOMENTS:  # noqa: SIM102 (one test is settled when compiling, the other when running)
+        if sums.mixes:
+            variances, squares = sums.terms
+            spread = maximum(squares - sums.pull * sums.pull, 0)
+            variance = invert(_precision(v, s, s.steps_before))
+            sent = rounded(variance, SENT_AS)
+            precision = invert(_mix_positive(variance, sent, sums.weight_sum, variances) + spread)
+            mean = m * unbias(s.log_beta1, s.steps_before)
+            v = _second_moment(precision, mean * mean, s)
+    x, m, v = _adam(x + sums.pull, g, m, v, s)
+    return Update(x, (m, v), x, invert(_precision(v, s, s.steps_after)))
 
 
 @triton.jit
-def natural_terms(delta: Block, moment: Block, own_moment: Block, settings: Block) -> Many:
-    return moment, moment * delta
+def natural_terms(delta: Block, precision: Block, own_precision: Block, s: Scalars) -> Terms:
+    return Terms(precision, precision * delta)
 
 
 @triton.jit
-def natural(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
+def natural(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
     m, v = state
-    settings, _, before, after, _ = step
-    if len(sums) > 2:
-        precision = _precision(v, settings, before)
-        precision = _mix_positive(precision, rounded(precision, WIRE), sums[0], sums[2])
-        v = _second_moment(precision, 0, settings, before)
-        x += divide(sums[3], precision)
+    if MOMENTS:
+        if sums.mixes:
+            precisions, weighted_pull = sums.terms
+            precision = _precision(v, s, s.steps_before)
+            sent = rounded(precision, SENT_AS)
+            precision = _mix_positive(precision, sent, sums.weight_sum, precisions)
+            v = _second_moment(precision, 0, s)
+            x += divide(weighted_pull, precision)
     else:
-        x += sums[1]
-    x, m, v = _adam(x, g, m, v, step)
-    return x, (m, v), x, _precision(v, settings, after)
+        x += sums.pull
+    x, m, v = _adam(x, g, m, v, s)
+    return Update(x, (m, v), x, _precision(v, s, s.steps_after))
 
 
 @triton.jit
-def mix(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
-    return x + sums[1], state, x, x
+def mix(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    return Update(x + sums.pull, state, x, x)
 
 
 @triton.jit
-def sgd_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
-    m = state[0]
-    settings, lr, _, _, active = step
-    if active:
-        m = tl.load(settings + S.BETA1) * m + g + tl.load(settings + S.WEIGHT_DECAY) * x
-        x -= lr * m
-    return x, (m,), x, x
+def sgd_step(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    (m,) = state
+    if s.has_grad:
+        m = s.beta1 * m + g + s.weight_decay * x
+        x -= s.lr * m
+    return Update(x, (m,), x, x)
 
 
 @triton.jit
-def qgm_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
-    m = state[0]
-    settings, lr, _, _, active = step
-    if active:
-        carried = tl.load(settings + S.BETA1) * m
-        direction = g + tl.load(settings + S.WEIGHT_DECAY) * x + carried
-        m = carried + tl.load(settings + S.FRESH1) * direction
-        x -= lr * direction
-    return x, (m,), x, x
+def qgm_step(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    (m,) = state
+    if s.has_grad:
+        carried = s.beta1 * m
+        direction = g + s.weight_decay * x + carried
+        m = carried + s.one_minus_beta1 * direction
+        x -= s.lr * direction
+    return Update(x, (m,), x, x)
 
 
 @triton.jit
-def qgm_mix(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
-    m = state[0]
-    settings, lr, _, _, _ = step
-    if lr > 0:
-        m -= divide(tl.load(settings + S.FRESH1), lr) * sums[1]
-    return x + sums[1], (m,), x, x
+def qgm_mix(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    (m,) = state
+    if s.lr > 0:
+        m -= divide(s.one_minus_beta1, s.lr) * sums.pull
+    return Update(x + sums.pull, (m,), x, x)
 
 
 @triton.jit
-def track(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
+def track(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
     y, previous = state
-    settings, _, _, _, active = step
-    if active:
-        decayed = g + tl.load(settings + S.WEIGHT_DECAY) * x
+    if s.has_grad:
+        decayed = g + s.weight_decay * x
         y += decayed - previous
         previous = decayed
-    return x, (y, previous), y, x
+    return Update(x, (y, previous), y, x)
 
 
 @triton.jit
-def track_step(x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr) -> Many:
-    y, m = state[0] + sums[1], state[1]
-    settings, lr, _, _, active = step
-    if active:
-        m = tl.load(settings + S.BETA1) * m + y
-        x -= lr * m
-    return x, (y, m), x, x
+def track_step(
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    y, m = state
+    y += sums.pull
+    if s.has_grad:
+        m = s.beta1 * m + y
+        x -= s.lr * m
+    return Update(x, (y, m), x, x)
 
 
 @triton.jit
-def _own_step(x: Block, g: Block, v: Block, step: Many) -> Many:
+def _own_step(x: Block, g: Block, v: Block, s: Scalars) -> Many:
     """CorrectedAdam's new second moment, its root, and the step that this gradient asks for."""
-    settings, lr, _, t, active = step
-    if active:
-        v = tl.load(settings + S.BETA2) * v + tl.load(settings + S.FRESH2) * g * g
-    root = sqrt(v * unbias(tl.load(settings + S.LOG_BETA2), t))
-    asked = tl.zeros_like(x)
-    if active:
-        asked = divide(g, root + tl.load(settings + S.EPS)) + tl.load(settings + S.WEIGHT_DECAY) * x
-        asked *= tl.load(settings + S.FRESH1) * lr
-    return v, root, asked
+    if s.has_grad:
+        v = s.beta2 * v + s.one_minus_beta2 * g * g
+    root = sqrt(v * unbias(s.log_beta2, s.steps_after))
+    step = tl.zeros_like(x)
+    if s.has_grad:
+        step = (divide(g, root + s.eps) + s.weight_decay * x) * (s.one_minus_beta1 * s.lr)
+    return v, root, step
 
 
 @triton.jit
 def corrected_bank(
-    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
-) -> Many:
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
     v, m, bank = state
-    settings, _, _, _, active = step
-    v, root, asked = _own_step(x, g, v, step)
-    if active:
-        x -= tl.load(settings + S.SPREAD) * tl.load(settings + S.BETA1) * m
-    return x, (v, m, bank + asked), x, root
+    v, root, step = _own_step(x, g, v, s)
+    if s.has_grad:
+        x -= s.spread * s.beta1 * m
+    return Update(x, (v, m, bank + step), x, root)
 
 
 @triton.jit
 def corrected_step(
-    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
-) -> Many:
-    m, y, d = state[1], state[2], state[3]
-    settings, _, _, _, active = step
-    v, root, move = _own_step(x, g, state[0], step)
-    move += divide(y, root + tl.load(settings + S.EPS)) + d
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
     if len(state) == 5:
-        move += state[4]
-    if active:
-        carried = tl.load(settings + S.SPREAD) * tl.load(settings + S.BETA1) * m
-        m += tl.load(settings + S.RATE) * (move - tl.load(settings + S.FRESH1) * m)
-        move += carried
-    return x - move, (v, m, y, d, tl.zeros_like(x)), x - move, root
+        v, m, y, d, bank = state
+        d_and_bank = d + bank
+    else:
+        v, m, y, d = state
+        d_and_bank = d
+    v, root, step = _own_step(x, g, v, s)
+    step += divide(y, root + s.eps) + d_and_bank
+    if s.has_grad:
+        carried = s.spread * s.beta1 * m
+        m += s.rate * (step - s.one_minus_beta1 * m)
+        step += carried
+    return Update(x - step, (v, m, y, d, tl.zeros_like(x)), x - step, root)
 
 
 @triton.jit
-def corrected_mix_terms(delta: Block, root: Block, own_root: Block, settings: Block) -> Many:
-    return (tl.minimum(own_root, root) + tl.load(settings + S.EPS)) * delta, root * root
+def corrected_mix_terms(delta: Block, root: Block, own_root: Block, s: Scalars) -> Terms:
+    return Terms((tl.minimum(own_root, root) + s.eps) * delta, root * root)
 
 
 @triton.jit
 def corrected_mix(
-    x: Block, g: Block, state: Many, sums: Many, step: Many, WIRE: tl.constexpr
-) -> Many:
-    m, y, d, v = state[0], state[1], state[2], state[len(state) - 1]
-    settings, _, t, _, active = step
-    taken, pull, flow, squares, root = sums
-    shift = tl.load(settings + S.MIXING) * pull
-    if active:
-        m -= tl.load(settings + S.RATE) * shift
-    y = tl.load(settings + S.RETENTION) * y - tl.load(settings + S.CORRECTION) * flow
-    d = tl.load(settings + S.PERSISTENCE) * d - tl.load(settings + S.ACCELERATION) * pull
+    x: Block,
+    g: Block,
+    state: Many,
+    sums: Sums,
+    s: Scalars,
+    MOMENTS: tl.constexpr,
+    SENT_AS: tl.constexpr,
+) -> Update:
+    flow, squares = sums.terms
     if len(state) == 4:
-        log_beta = tl.load(settings + S.LOG_BETA2)
-        v = _mix_positive(v * unbias(log_beta, t), root * root, taken, squares) * bias(log_beta, t)
-    return x + shift, (m, y, d, v), x, x
+        m, y, d, v = state
+        own, sent = v * unbias(s.log_beta2, s.steps_before), sums.own_moment * sums.own_moment
+        v = _mix_positive(own, sent, sums.weight_sum, squares) * bias(s.log_beta2, s.steps_before)
+    else:
+        m, y, d = state
+        v = d
+    shift = s.mixing * sums.pull
+    if s.has_grad:
+        m -= s.rate * shift
+    y = s.retention * y - s.correction * flow
+    d = s.persistence * d - s.acceleration * sums.pull
+    return Update(x + shift, (m, y, d, v), x, x)

@@ -1,69 +1,77 @@
-"""A parameter group's scalars, as the rules read them, and exactly rounded arithmetic."""
+"""A parameter's scalars for one pass, as the rules read them."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-# The columns of fastkl.ops.Settings, then those that `extend` adds.
-(
-    LR, BETA1, BETA2, EPS, WEIGHT_DECAY, GAIN, PRIOR, SAMPLES,
-    MIXING, CORRECTION, RETENTION, ACCELERATION, PERSISTENCE, RATE, SPREAD,
-    FRESH1, FRESH2, LOG_BETA1, LOG_BETA2, FLOOR, PER_SAMPLE, COLUMNS,
-) = map(tl.constexpr, range(22))  # fmt: skip
+from fastkl_kernels.arithmetic import divide
+
+COLUMNS = tl.constexpr(21)
+"""Those of `fastkl.ops.GroupScalars`, then those that `extend` adds."""
 
 
-def extend(settings: Sequence[float]) -> list[float]:
+class Scalars(NamedTuple):
+    """The group's columns in their order, then what is known of this parameter's step."""
+
+    lr: tl.tensor
+    beta1: tl.tensor
+    beta2: tl.tensor
+    eps: tl.tensor
+    weight_decay: tl.tensor
+    grad_scale: tl.tensor
+    prior: tl.tensor
+    samples: tl.tensor
+    mixing: tl.tensor
+    correction: tl.tensor
+    retention: tl.tensor
+    acceleration: tl.tensor
+    persistence: tl.tensor
+    rate: tl.tensor
+    spread: tl.tensor
+    one_minus_beta1: tl.tensor
+    one_minus_beta2: tl.tensor
+    log_beta1: tl.tensor
+    log_beta2: tl.tensor
+    floor: tl.tensor
+    per_sample: tl.tensor
+    has_grad: tl.tensor
+    steps_before: tl.tensor
+    steps_after: tl.tensor
+
+
+def extend(scalars: Sequence[float]) -> list[float]:
     """Adds what would lose precision in float32, or cost each thread a division."""
-    betas = settings[BETA1.value], settings[BETA2.value]
-    prior, samples = settings[PRIOR.value], settings[SAMPLES.value]
-    logs = [math.log(beta) if beta else -1e4 for beta in betas]
-    return [*settings, 1 - betas[0], 1 - betas[1], *logs, prior / samples, 1 / samples]
+    _, beta1, beta2, _, _, _, prior, samples, *_ = scalars
+    logs = [math.log(beta) if beta else -1e4 for beta in (beta1, beta2)]
+    return [*scalars, 1 - beta1, 1 - beta2, *logs, prior / samples, 1 / samples]
 
 
 @triton.jit
-def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """In float32, Triton's own division and square root are approximate."""
-    if b.dtype == tl.float32:
-        quotient = tl.div_rn(a, b)
-    else:
-        quotient = a / b
-    return quotient
-
-
-@triton.jit
-def invert(value: tl.tensor) -> tl.tensor:
-    return divide(tl.full(value.shape, 1, value.dtype), value)
-
-
-@triton.jit
-def sqrt(value: tl.tensor) -> tl.tensor:
-    if value.dtype == tl.float32:
-        root = tl.sqrt_rn(value)
-    else:
-        root = tl.sqrt(value)
-    return root
-
-
-@triton.jit
-def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Keeps a NaN in `a`, so that it reaches the check of the message."""
-    return tl.where(a < b, b, a)
-
-
-@triton.jit
-def bias(log_beta: tl.tensor, t: tl.tensor) -> tl.tensor:
-    """1 − βᵗ. Near 0 the subtraction would cancel in float32, so a series stands in."""
-    u = t * log_beta
-    result = 1 - tl.exp(u)
-    if u.dtype == tl.float32:
-        tail = 1 / 24 + u * (1 / 120 + u * (1 / 720))
-        result = tl.where(u > -0.2, -u * (1 + u * (1 / 2 + u * (1 / 6 + u * tail))), result)
-    return result
-
-
-@triton.jit
-def unbias(log_beta: tl.tensor, t: tl.tensor) -> tl.tensor:
-    """1 / (1 − βᵗ), or 0 before the first update."""
-    return tl.where(t > 0, invert(bias(log_beta, tl.maximum(t, 1))), 0)
+def load_scalars(
+    scalars: tl.tensor,
+    lr_addresses: tl.tensor,
+    loss_scale: tl.tensor,
+    group: tl.tensor,
+    has_grad: tl.tensor,
+    steps_before: tl.tensor,
+    steps_after: tl.tensor,
+) -> Scalars:
+    """The compiler drops the loads that a rule does not use."""
+    at = scalars + group * COLUMNS
+    lr, grad_scale = tl.load(at), tl.load(at + 5)
+    if lr_addresses is not None:
+        lr_address = tl.load(lr_addresses + group)
+        if lr_address != 0:
+            lr = tl.load(lr_address.to(tl.pointer_type(lr.dtype)))
+    if loss_scale is not None:
+        grad_scale = divide(grad_scale, tl.load(loss_scale).to(grad_scale.dtype))
+    return Scalars(
+        lr, tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), grad_scale,
+        tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9), tl.load(at + 10),
+        tl.load(at + 11), tl.load(at + 12), tl.load(at + 13), tl.load(at + 14), tl.load(at + 15),
+        tl.load(at + 16), tl.load(at + 17), tl.load(at + 18), tl.load(at + 19), tl.load(at + 20),
+        has_grad, steps_before, steps_after,
+    )  # fmt: skip

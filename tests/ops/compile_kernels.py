@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from fastkl.ops import triton as backend
-from fastkl.ops import tuning
+from fastkl.ops.step import tuning
+from fastkl.ops.step.triton import TritonStep
 from tests.ops.passes import PHASES, random_pass
 
 
@@ -50,19 +50,24 @@ def describe(kernel):
 def main(capability):
     cases = {name: (phase, torch.float32, torch.float32) for name, phase in PHASES.items()}
     phase = PHASES["expectation-2"]
+    cases["alone"] = cases["expectation-2"]
     cases["bfloat16"] = phase, torch.bfloat16, torch.bfloat16
     cases["float16"] = phase, torch.float16, torch.float32
     cases["float64"] = phase, torch.float64, torch.float64
     tuned = {f"blocks of {b.elements} by {b.warps}": b for b in tuning.CANDIDATES[1:]}
     cases |= dict.fromkeys(tuned, (phase, torch.float32, torch.float32))
     report = {}
-    for name, (phase, dtype, wire) in cases.items():
+    for name, (phase, dtype, sent_as) in cases.items():
         tuning.blocks_for = lambda _, name=name: tuned.get(name, tuning.DEFAULT)
-        work = random_pass(phase, 0, [dtype], 2, shapes=[(64,)], moments=True, wire=wire)
+        work = random_pass(phase, 0, [dtype], 2, shapes=[(64,)], moments=True, sent_as=sent_as)
+        args = work.args
         if name == "float16":
-            settings = [setting._replace(lr=torch.tensor(0.1)) for setting in work.settings]
-            work = work._replace(settings=settings, loss_scale=work.steps, overflow=work.steps)
-        (arguments,) = backend.launches(work)
+            one = torch.ones(())
+            scalars = [each._replace(lr=one) for each in args.scalars]
+            args = args._replace(scalars=scalars, loss_scale=one, overflow=one)
+        if name == "alone":
+            args = args._replace(inbox=None, outbox=None)
+        (arguments,) = TritonStep(*work[:3]).launches(args)
         report[name] = describe(compile_launch(arguments, GPUTarget("cuda", capability, 32)))
     print(json.dumps(report))
 

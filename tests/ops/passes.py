@@ -1,41 +1,60 @@
 """Random passes for the kernels, and their float64 twins."""
 
+import importlib
+import pkgutil
 import random
-from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 import fastkl
-from fastkl.flat import Layout, state_dtype
-from fastkl.messages import HEADER, Message
-from fastkl.ops import Inbox, Pass, Settings, Tensors
-from fastkl.optim import corrected_adam
+from fastkl.messages import HEADER, Message, MessageFormat
+from fastkl.ops import (
+    GroupScalars,
+    Inbox,
+    KernelArgs,
+    ParamSet,
+    Phase,
+    StateVectors,
+    select_backend,
+)
 
 
-def _phases():
-    euclidean = fastkl.EuclideanAdam.phases[0]
-    step = fastkl.CorrectedAdam.phases[0]
-    rules = fastkl.GossipSGD, fastkl.QGM, fastkl.GradientTracking, fastkl.CorrectedAdam
-    phases = [
-        *(replace(euclidean, name=name) for name in ("euclidean", "expectation", "natural")),
-        *(phase for rule in rules for phase in rule.phases),
-        corrected_adam._LOCAL_STEP,
-        corrected_adam._MIX_MOMENT,
-        replace(step, state=(*step.state, "bank")),
-    ]
-    return {f"{phase.name}-{len(phase.state)}": phase for phase in phases}
+def built_in_phases():
+    """Every phase that a module of fastkl.optim holds, by itself or in a class."""
+    found = []
+    for info in pkgutil.iter_modules(fastkl.optim.__path__, "fastkl.optim."):
+        for value in vars(importlib.import_module(info.name)).values():
+            held = vars(value).get("phases", ()) if isinstance(value, type) else [value]
+            found += [each for each in held if isinstance(each, Phase)]
+    return {f"{phase.function.__name__}-{len(phase.state)}": phase for phase in found}
 
 
-PHASES = _phases()
+PHASES = built_in_phases()
 SHAPES = [(), (0,), (1,), (7,), (16,), (3, 0, 2), (5, 13), (2, 3, 4, 5), (1025,), (3, 683)]
 
 
+class Work(NamedTuple):
+    params: ParamSet
+    state: StateVectors
+    message_format: MessageFormat
+    args: KernelArgs
+
+    def prepare(self, backend):
+        prepared = select_backend(backend, self.params.device).prepare(*self[:3])
+        prepared.watch([], {})
+        return prepared
+
+    def run(self, backend):
+        self.prepare(backend).run(self.args)
+
+
 def laid_out(values, rng):
-    """The same values: contiguous, transposed, with gaps, or off alignment."""
-    kind = rng.choice(["plain", "plain", "reversed", "gaps", "offset"])
-    if kind == "reversed":
-        order = list(reversed(range(values.ndim)))
-        return values.permute(order).contiguous().permute(order)
+    """The same values: contiguous, in another order, with gaps, or off alignment."""
+    kind = rng.choice(["plain", "plain", "permuted", "gaps", "offset"])
+    if kind == "permuted":
+        order = rng.sample(range(values.ndim), values.ndim)
+        return values.permute(order).contiguous().permute([*map(order.index, sorted(order))])
     if kind == "gaps":
         return torch.stack([values, values], -1)[..., 1]
     if kind == "offset":
@@ -43,7 +62,9 @@ def laid_out(values, rng):
     return values
 
 
-def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=None, wire=None):
+def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=None, sent_as=None):
+    """The first parameter has a gradient. Another may lack one, be frozen here, sit the exchange
+    out, or be frozen everywhere with state left from before."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
 
     def noise(*shape, dtype):
@@ -53,75 +74,86 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
         return (0.2 + torch.rand(length, generator=generator)).to(device, dtype)
 
     shapes = shapes or rng.sample(SHAPES, 3)
-    params = [laid_out(noise(*shape, dtype=rng.choice(dtypes)), rng) for shape in shapes]
-    kinds = [rng.choice(["active"] * 4 + ["idle", "frozen"]) for _ in params[1:]]
-    grads = [
-        laid_out(noise(*param.shape, dtype=param.dtype), rng) if kind == "active" else None
-        for param, kind in zip(params, ["active", *kinds], strict=True)
-    ]
-    layout, dtype = Layout(shapes), state_dtype(params)
-    groups = [rng.randrange(2) for _ in params]
-    tensors = Tensors(layout, params, groups, [False] + [k == "frozen" for k in kinds])
-    if wire is None:
-        wire = torch.bfloat16 if dtype == torch.float32 and rng.random() < 0.4 else dtype
+    tensors = [laid_out(noise(*shape, dtype=rng.choice(dtypes)), rng) for shape in shapes]
+    choices = ["active"] * 4 + ["idle", "frozen", "frozen", "unmixed", "unsent"]
+    kinds = ["active", *(rng.choice(choices) for _ in shapes[1:])]
+    for tensor, kind in zip(tensors, kinds, strict=True):
+        tensor.requires_grad_(kind == "idle")
+        if kind in ("active", "unmixed"):
+            values = noise(*tensor.shape, dtype=tensor.dtype)
+            alike = rng.random() < 0.5
+            tensor.grad = torch.empty_like(tensor).copy_(values) if alike else laid_out(values, rng)
+    order = rng.sample(range(len(shapes)), len(shapes))
+    tensors, kinds = ([each[k] for k in order] for each in (tensors, kinds))
+    params = ParamSet(tensors, [rng.randrange(2) for _ in tensors])
+    layout, dtype = params.layout, params.state_dtype
+    if sent_as is None:
+        sent_as = torch.bfloat16 if dtype == torch.float32 and rng.random() < 0.4 else dtype
+    visited = layout.only([index for index, kind in enumerate(kinds) if kind != "unsent"])
     if moments is None:
         moments = rng.random() < 0.7
-    has_moment = phase.name in ("expectation", "natural", "corrected_step", "corrected_mix")
 
     def message(with_moment):
-        main = noise(HEADER + layout.size, dtype=wire)
+        main = noise(HEADER + visited.size, dtype=sent_as)
         main[:HEADER] = 0
-        return Message(main, positive(layout.size, wire) if with_moment and has_moment else None)
+        return Message(
+            main, positive(visited.size, sent_as) if with_moment and phase.moment else None
+        )
 
     inbox = None
     if phase.mixes:
-        hears = moments or phase.name == "corrected_mix"
+        # A phase that only mixes reads the moments that were last sent, so it always has some.
+        moments |= not phase.gradient
         weights = [rng.uniform(0.3, 1) / (degree + 1) for _ in range(degree)]
-        inbox = Inbox(message(hears), [message(hears) for _ in range(degree)], weights)
-    steps = torch.tensor([rng.choice([0, 1, 2, 30, 5000]) for _ in params], dtype=dtype)
-    settings = [
-        Settings(
+        unmixed = [i for i, kind in enumerate(kinds) if kind == "unmixed" and phase.gradient]
+        neighbours = [message(moments) for _ in range(degree)]
+        inbox = Inbox(message(moments), neighbours, weights, frozenset(unmixed))
+    steps = torch.tensor([rng.choice([0, 1, 2, 30, 5000]) for _ in tensors], dtype=dtype)
+    scalars = [
+        GroupScalars(
             rng.choice([0.0, 0.01, 0.1]), rng.choice([0.0, 0.9]), rng.choice([0.9, 0.999]), 1e-3,
             rng.choice([0.0, 0.1]), rng.choice([1.0, -0.7]), 0.5, 3.0,
             0.3, 0.45, 0.999, 1.1, 0.6, 0.2, rng.choice([1.0, 0.25]),
         )
         for _ in range(2)
     ]  # fmt: skip
-    state = [
-        positive(layout.size, dtype) if name == "exp_avg_sq" else noise(layout.size, dtype=dtype)
+    vectors = {
+        name: (positive if name == "exp_avg_sq" else noise)(layout.size, dtype=dtype)
         for name in phase.state
-    ]
-    for index, group in enumerate(groups):
-        for name, vector in zip(phase.state, state, strict=True):
-            # Adam's moments have the size that their number of updates would have given them.
-            beta = {"exp_avg": settings[group].beta1, "exp_avg_sq": settings[group].beta2}.get(name)
-            if beta is not None:
-                layout.view(vector, index).mul_(1 - beta ** steps[index].item())
-    rounded = any(param.itemsize == 2 for param in params)
-    return Pass(
-        phase, tensors, grads, settings, state, steps.to(device),
-        torch.zeros(layout.size, dtype=dtype, device=device) if rounded else None,
-        inbox,
-        message(moments) if phase.publishes else None,
+    }
+    for index, group in enumerate(params.groups):
+        # Adam's moments have the size that their number of updates would have given them.
+        betas = {"exp_avg": scalars[group].beta1, "exp_avg_sq": scalars[group].beta2}
+        for name in betas.keys() & vectors:
+            layout.view(vectors[name], index).mul_(1 - betas[name] ** steps[index].item())
+    rounded = any(tensor.itemsize == 2 for tensor in tensors)
+    residual = torch.zeros(layout.size, dtype=dtype, device=device) if rounded else None
+    args = KernelArgs(
+        phase, scalars, [{}, {}],
         rng.choice([None, torch.tensor(4.0, device=device)]),
         rng.choice([None] * 4 + [torch.tensor(found, device=device) for found in (0.0, 1.0)]),
+        inbox, message(moments) if phase.publishes else None,
     )  # fmt: skip
+    state = StateVectors(layout, steps.to(device), vectors, residual)
+    return Work(params, state, MessageFormat(visited, sent_as, params.device), args)
 
 
 def in_float64(work):
+    """Its messages keep their dtype, and every flat buffer its order."""
+
     def widened(tensor):
-        return None if tensor is None else tensor.to(torch.float64, copy=True)
+        return tensor.detach().to(torch.float64, copy=True)
 
-    def copied(message):
-        return Message(*(None if vector is None else vector.clone() for vector in message))
-
-    old = work.tensors
-    params, grads = list(map(widened, old.params)), list(map(widened, work.grads))
-    return work._replace(
-        tensors=Tensors(old.layout, params, old.groups, old.frozen),
-        grads=grads,
-        state=list(map(widened, work.state)),
-        steps=widened(work.steps),
-        residual=None,
-        outbox=work.outbox and copied(work.outbox),
+    tensors = [widened(param).requires_grad_(param.requires_grad) for param in work.params.params]
+    for tensor, param in zip(tensors, work.params.params, strict=True):
+        tensor.grad = None if param.grad is None else widened(param.grad)
+    layout, steps, vectors, _ = work.state
+    outbox = work.args.outbox
+    return Work(
+        ParamSet(tensors, work.params.groups),
+        StateVectors(layout, widened(steps), {n: widened(v) for n, v in vectors.items()}, None),
+        work.message_format,
+        work.args._replace(
+            outbox=outbox and Message(*(v if v is None else v.clone() for v in outbox))
+        ),
     )

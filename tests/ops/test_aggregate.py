@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fastkl import _C, ops
-from fastkl.ops import aggregate_reference as reference
+from fastkl.ops.aggregate import reference
 
 KEY = struct.unpack("<8I", bytes(range(32)))
 LENGTHS = [0, 1, 15, 16, 33, 159, 160, 161, 1280, 1281, 4099, 70_001]
@@ -174,7 +174,7 @@ def test_the_tail_reaches_past_nine_deviations_and_no_draw_is_nan(cuda_threads):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_kernels_are_built_for_four_architectures_without_spills():
-    assert "nvcc was not" not in (_C.cuda_obstacle(0) or "")
+    assert "nvcc was not" not in (_C.cuda_unavailable_reason(0) or "")
     plan = subprocess.run(["nvcc", "--dryrun", "a.o"], capture_output=True, text=True).stderr
     tool = Path(re.search(r"_HERE_=(.*)", plan)[1]) / "cuobjdump"
     if not tool.exists():

@@ -3,7 +3,8 @@ they are quick enough to run on every graph."""
 
 import numpy as np
 
-from fastkl.optim import gossip, stability
+from fastkl.optim import stability
+from fastkl.optim.engine import gossip
 
 
 def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, every=8):

@@ -131,7 +131,7 @@ def test_a_named_back_end_that_cannot_run_raises():
 
 def test_auto_warns_once_of_the_reference(monkeypatch):
     assert fastkl.KLAdam([torch.zeros(2)]).backend == "cpu"
-    monkeypatch.setitem(sys.modules, "fastkl.ops.cpu", None)
+    monkeypatch.setitem(sys.modules, "fastkl.ops.step.cpu", None)
     backends._warn_of_reference.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -10,25 +10,19 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import fastkl
-from fastkl.optim import gossip
+from fastkl.optim.engine import gossip
 from fastkl.topology import exponential, ring, star
 from tests.helpers import (
     OPTIMIZERS,
     Network,
     assert_identical,
     flat,
+    restore,
     saved,
     small_model,
     snapshot,
     train,
 )
-
-
-def restore(network, source):
-    for client, model in enumerate(network.models):
-        model.load_state_dict(saved(source.models[client].state_dict()))
-        network.optimizers[client].load_state_dict(saved(source.optimizers[client].state_dict()))
-    return network
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastkl import topology
-from fastkl.optim import gossip
+from fastkl.optim.engine import gossip
 from fastkl.optim.kl_adam import size_weights
 from tests.helpers import OPTIMIZERS, Network, Vectors, assert_identical
 from tests.optim import matrix_form

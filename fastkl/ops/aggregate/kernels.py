@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from fastkl import _C
-from fastkl.ops.noise import Noise
-from fastkl.ops.table import has_storage_for
+from fastkl.ops.aggregate.noise import Noise
+from fastkl.ops.memory import has_storage_for
 from fastkl.ops.uploads import upload
 
 
-def obstacle(device: torch.device) -> str | None:
+def unavailable_reason(device: torch.device) -> str | None:
     if device.type != "cuda":
         return None
     with torch.cuda.device(device):
-        reason = _C.cuda_obstacle(torch.cuda.current_device())
+        reason = _C.cuda_unavailable_reason(torch.cuda.current_device())
     return reason and f"can't run: {reason}"
 
 
@@ -59,7 +59,7 @@ def _table(vectors: Sequence[Tensor], like: Tensor) -> Tensor:
             or (vector.dtype, vector.shape, vector.device) != (like.dtype, like.shape, like.device)
             or not vector.is_contiguous()
             or vector.data_ptr() % vector.itemsize
-            or not has_storage_for(vector, vector.nbytes)
+            or not has_storage_for(vector)
         ):
             raise ValueError("the kernels need dense vectors of one dtype, length and device")
     return upload(np.array([v.data_ptr() for v in vectors], dtype=np.int64), like.device)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastkl.ops.noise import Noise
+from fastkl.ops.aggregate.noise import Noise
 
 _WORD = 2**32
 _GROUP = 16
@@ -14,7 +14,7 @@ _PIECE = 160 * 4096
 """Elements whose noise is drawn at a time: whole groups of either kind."""
 
 
-def obstacle(device: torch.device) -> str | None:
+def unavailable_reason(device: torch.device) -> str | None:
     return None
 
 

@@ -11,6 +11,8 @@ FILE = Path(__file__).with_name("tuned.json")
 
 
 class Blocks(NamedTuple):
+    """The size of one program of the kernel."""
+
     elements: int
     warps: int
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastkl.ops import Settings
+from fastkl.ops import GroupScalars
 
 Group = Mapping[str, Any]
 Betas = tuple[float, float] | tuple[Tensor, Tensor]
@@ -18,32 +18,35 @@ def check(group: Group) -> None:
     for key, label in (("lr", "learning rate"), ("eps", "epsilon value")):
         if key in group and not 0 <= _number(key, group[key]) < math.inf:
             raise ValueError(f"Invalid {label}: {group[key]} ({key} must be finite and at least 0)")
-    if not 0 <= _number("weight_decay", group["weight_decay"]) < math.inf:
+    if "lr" not in group:
+        raise ValueError("a rule's defaults must hold lr")
+    if not 0 <= _number("weight_decay", group.get("weight_decay", 0)) < math.inf:
         raise ValueError(f"Invalid weight_decay value: {group['weight_decay']}")
     if not isinstance(group["maximize"], bool):
         raise TypeError(f"maximize must be True or False, not {group['maximize']!r}")
     _read_decays(group)
 
 
-def read(group: Group, share: float) -> Settings:
-    """`share` weighs the client's gradient."""
+def read(group: Group, gradient_weight: float, *rule_scalars: float) -> GroupScalars:
+    """`rule_scalars` are the fields that follow `grad_scale`."""
     lr = group["lr"]
     if not isinstance(lr, Tensor) or lr.is_cpu:
         lr = float(lr)
         if not math.isfinite(lr):
             raise ValueError(f"Invalid learning rate: {lr}")
-    return Settings(
+    return GroupScalars(
         lr,
         *_read_decays(group),
-        eps=float(group.get("eps", 0)),
-        weight_decay=float(group["weight_decay"]),
-        gain=-share if group["maximize"] else share,
+        float(group.get("eps", 0)),
+        float(group.get("weight_decay", 0)),
+        -gradient_weight if group["maximize"] else gradient_weight,
+        *rule_scalars,
     )
 
 
 def _read_decays(group: Group) -> tuple[float, float]:
     if "betas" not in group:
-        if not 0 <= (momentum := _number("momentum", group["momentum"])) < 1:
+        if not 0 <= (momentum := _number("momentum", group.get("momentum", 0))) < 1:
             raise ValueError(f"Invalid momentum value: {momentum} (it must lie in [0, 1))")
         return momentum, 0.0
     try:

@@ -1,0 +1,1 @@
+"""Clipping, noise and sums of clients' updates."""

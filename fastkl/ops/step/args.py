@@ -1,0 +1,67 @@
+"""What an optimizer hands a back end: once to prepare, and then for each pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastkl.flat import Layout, memory_order, state_dtype
+from fastkl.messages import Message
+from fastkl.ops.step.phase import GroupScalars, Phase
+
+
+class ParamSet:
+    """An optimizer's parameters, each once, as they were when they were last checked."""
+
+    def __init__(self, params: Sequence[Tensor], groups: Sequence[int]) -> None:
+        self.params, self.groups = list(params), list(groups)
+        self.layout = Layout((p.shape for p in params), map(memory_order, params))
+        self.trainable = self.trained(params)
+        self.state_dtype = state_dtype(params)
+        self.device = params[0].device if params else torch.device("cpu")
+
+    @staticmethod
+    def trained(params: Sequence[Tensor]) -> frozenset[int]:
+        """The indices of those that are not frozen."""
+        return frozenset(i for i, p in enumerate(params) if p.requires_grad or p.grad is not None)
+
+
+class StateVectors(NamedTuple):
+    """An optimizer's state, as flat vectors."""
+
+    layout: Layout
+    steps: Tensor
+    """Updates taken, for each parameter that the layout holds."""
+    vectors: Mapping[str, Tensor]
+    residual: Tensor | None
+    """What rounding took from 16-bit parameters, to be added back (Kahan)."""
+
+    def buffers(self) -> list[Tensor]:
+        return [
+            each for each in (self.steps, *self.vectors.values(), self.residual) if each is not None
+        ]
+
+
+class Inbox(NamedTuple):
+    """The messages of one exchange."""
+
+    own: Message
+    neighbours: Sequence[Message]
+    weights: Sequence[float]
+    unmixed: frozenset[int] = frozenset()
+    """Parameters that sit this exchange out, because they were frozen when it was sent."""
+
+
+class KernelArgs(NamedTuple):
+    """What changes from one pass to the next."""
+
+    phase: Phase
+    scalars: Sequence[GroupScalars]
+    groups: Sequence[Mapping[str, Any]]
+    """Copies of the parameter groups, for a rule with hyperparameters of its own."""
+    loss_scale: Tensor | None = None
+    overflow: Tensor | None = None
+    """Non-zero when GradScaler found an infinite gradient."""
+    inbox: Inbox | None = None
+    outbox: Message | None = None

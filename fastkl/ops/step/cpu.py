@@ -1,0 +1,52 @@
+"""The cpu back end: one threaded SIMD pass in C++."""
+
+import torch
+
+from fastkl import _C
+from fastkl.messages import MessageFormat
+from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.guarded import GuardedStep
+from fastkl.ops.step.table import DTYPES, address
+
+
+def unavailable_reason(device: torch.device) -> str | None:
+    return None
+
+
+class CpuStep(GuardedStep):
+    """Calls csrc/step.cpp."""
+
+    def __init__(
+        self, params: ParamSet, state: StateVectors, message_format: MessageFormat
+    ) -> None:
+        super().__init__(params, state, message_format)
+        self._vectors = {name: vector.data_ptr() for name, vector in state.vectors.items()}
+        self._fixed = (
+            self.table.addresses,
+            self.table.strides,
+            DTYPES.index(state.steps.dtype),
+            message_format.dtype == torch.bfloat16,
+            state.steps.data_ptr(),
+            address(state.residual),
+        )
+
+    def _launch(self, args: KernelArgs) -> None:
+        inbox, outbox = args.inbox, args.outbox
+        received = zip(inbox.neighbours, inbox.weights, strict=True) if inbox else ()
+        _C.step(
+            args.phase.kernel or "",
+            self.table.rows_for(inbox),
+            *self._fixed,
+            args.scalars,
+            [self._vectors[name] for name in args.phase.state],
+            [(main.data_ptr(), address(moment), weight) for (main, moment), weight in received],
+            address(inbox.own.moment) if inbox else 0,
+            outbox.main.data_ptr() if outbox else 0,
+            address(outbox.moment) if outbox else 0,
+            1.0 if args.loss_scale is None else float(args.loss_scale),
+            args.overflow is not None and bool(args.overflow),
+            torch.get_num_threads(),
+        )
+
+
+prepare = CpuStep

@@ -1,0 +1,69 @@
+"""Everything about a step that stays the same from one step to the next."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastkl.messages import MessageFormat
+from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.table import ParamTable
+
+Groups = Sequence[Mapping[str, Any]]
+State = Mapping[Tensor, Any]
+
+
+class PreparedStep(ABC):
+    """A back end's tables and launch arguments for one set of tensors.
+
+    It is built from tensors that have passed every check. `holds` then only has to find that
+    nothing has changed. A pass visits the parameters that `message_format` holds, also in an
+    optimizer that sends nothing.
+    """
+
+    def __init__(
+        self, params: ParamSet, state: StateVectors, message_format: MessageFormat
+    ) -> None:
+        self.params, self.state, self.message_format = params, state, message_format
+        self.table = ParamTable(params, state.layout, message_format.layout)
+        self._written = [params.params[index] for index in sorted(params.trainable)]
+
+    @abstractmethod
+    def watch(self, groups: Groups, state: State) -> None:
+        """Remembers the optimizer's groups and state, and reads this step's addresses."""
+
+    @abstractmethod
+    def holds(self, groups: Groups, state: State) -> bool:
+        """Whether all is as `watch` saw it. If so, it has read the new gradients' addresses."""
+
+    @abstractmethod
+    def follow_params(self) -> bool:
+        """Before a step's later phase: reads the parameters' addresses, unless one has changed
+        its form. The gradients may be gone by now."""
+
+    def run(self, args: KernelArgs) -> None:
+        """One pass over the parameters."""
+        if args.inbox or args.outbox:
+            self._check_messages(args)
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function(f"fastkl.{args.phase.kernel or 'rule'}"):
+                self._launch(args)
+        else:
+            self._launch(args)
+        torch.autograd.graph.increment_version(self._written)
+
+    @abstractmethod
+    def _launch(self, args: KernelArgs) -> None: ...
+
+    def _check_messages(self, args: KernelArgs) -> None:
+        """Kernels take raw addresses, so a message that doesn't fit must never reach one."""
+        inbox = args.inbox
+        messages = [inbox.own, *inbox.neighbours] if inbox else []
+        if len({message.moment is None for message in messages}) > 1:
+            raise ValueError("only some of a round's messages hold a second moment")
+        if args.outbox:
+            messages.append(args.outbox)
+        if not all(map(self.message_format.fits, messages)):
+            raise ValueError("a message was made for other parameters than these")

@@ -1,0 +1,1 @@
+"""What the rules share: checking parameters, flat state, rounds of messages, and saving."""

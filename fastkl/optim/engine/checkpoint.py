@@ -1,0 +1,243 @@
+"""The format of an optimizer's state_dict. docs/checkpoints.md describes it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastkl.messages import MessageFormat
+from fastkl.ops import ParamSet
+from fastkl.optim.engine.flat_state import FlatState
+from fastkl.optim.engine.gossip import Gossip, GossipState, Progress
+from fastkl.optim.engine.outbox import Outbox
+
+FORMAT_VERSION = 1
+
+# torch.distributed.checkpoint keeps only "state" and "param_groups", so the facts about the run
+# travel in the groups, as one string.
+_FACTS = "fastkl"
+_SENT = "sent", "sent_moment"
+_TORCH_ONLY = "amsgrad", "foreach", "capturable", "differentiable", "fused"
+
+
+class Owner(NamedTuple):
+    """What saving and loading need to know of an optimizer."""
+
+    algorithm: str
+    run_config: Mapping[str, Any]
+    defaults: Mapping[str, Any]
+    check_group: Callable[[Mapping[str, Any]], None]
+    groups: Sequence[Mapping[str, Any]]
+    params: ParamSet
+    state_names: Sequence[str]
+    gossip: Gossip | None
+    message_dtype: torch.dtype
+    mixes_first: bool
+
+    def outbox_for(self, members: frozenset[int]) -> Outbox:
+        layout = self.params.layout.only(members)
+        message_format = MessageFormat(layout, self.message_dtype, self.params.device)
+        return Outbox(message_format, self.gossip is not None and self.gossip.sends_moment)
+
+
+class Unpacked(NamedTuple):
+    """A checkpoint that has been checked, in new buffers."""
+
+    groups: list[dict[str, Any]]
+    state: FlatState
+    gossip: GossipState
+
+
+def copied(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _copy(value) for name, value in entries.items()}
+
+
+def _copy(value: Any) -> Any:
+    """A NumPy number, as a hand-written schedule makes, would not load with weights_only."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return _row_major_copy(value) if isinstance(value, Tensor) else value
+
+
+def _row_major_copy(tensor: Tensor) -> Tensor:
+    """So that a checkpoint does not depend on the model's memory format."""
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def pack(packed: dict[str, Any], owner: Owner, members: frozenset[int]) -> dict[str, Any]:
+    """Completes what torch has packed. `members` are the parameters that have state."""
+    gossip, params = owner.gossip, owner.params
+    everything = frozenset(range(len(params.params)))
+    facts: dict[str, Any] = {"format": FORMAT_VERSION, "algorithm": owner.algorithm}
+    state = {key: copied(entries) for key, entries in packed["state"].items()}
+    if gossip is not None:
+        progress, outbox = asdict(gossip.progress), gossip.outbox
+        wanted = params.layout.shapes, owner.message_dtype
+        if outbox is None or (outbox.format.layout.shapes, outbox.format.dtype) != wanted:
+            outbox = owner.outbox_for(members)
+            progress |= {"unread": False, "moment_round": None}
+        elif gossip.requests is not None:
+            trained = {gossip.peer.rank: gossip.trainable, **gossip.requests.by_neighbour}
+            facts["frozen at"] = {j: sorted(everything - trained[j]) for j in sorted(trained)}
+        facts |= {"network": _network_facts(owner, gossip), "progress": progress}
+        keys = _keys(packed["param_groups"], owner)
+        for name, vector in _kept_vectors(owner, outbox).items():
+            members &= outbox.sent
+            for index in members:
+                state[keys[index]][name] = _row_major_copy(outbox.format.layout.view(vector, index))
+    if members != everything:
+        facts["left out"] = sorted(everything - members)
+    groups = [{**copied(group), _FACTS: json.dumps(facts)} for group in packed["param_groups"]]
+    return {"state": state, "param_groups": groups}
+
+
+def unpack(packed: Any, owner: Owner) -> Unpacked:
+    """Checks a checkpoint and copies it into new buffers. The optimizer is left as it is."""
+    if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= set(packed):
+        raise ValueError("this is not an optimizer's state_dict: it lacks state or param_groups")
+    saved_groups, params = packed["param_groups"], owner.params
+    sizes = [[len(g["params"]) for g in side] for side in (saved_groups, owner.groups)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"the checkpoint is for another model: its parameter groups hold {sizes[0]} "
+            f"parameters, and this optimizer's hold {sizes[1]}"
+        )
+    facts = _checked_facts(saved_groups, owner)
+    groups = [_checked_group(group, owner, bool(facts)) for group in saved_groups]
+    entries = [packed["state"].get(key, {}) for key in _keys(saved_groups, owner)]
+    # torch keeps no state for a parameter that never had a gradient.
+    required = params.trainable - set(facts.get("left out", ())) if facts else frozenset[int]()
+    _check_entries(entries, owner, required)
+    by_param = dict(zip(params.params, entries, strict=True))
+    state = FlatState(owner.state_names, params, params.trainable, by_param)
+    if owner.gossip is None or "network" not in facts:
+        return Unpacked(groups, state, GossipState())
+    everything = frozenset(range(len(entries)))
+    trained = {int(j): everything - set(frozen) for j, frozen in facts.get("frozen at", {}).items()}
+    outbox = _unpack_outbox(entries, owner, required, set(facts.get("left out", ())))
+    trainable = trained.pop(owner.gossip.peer.rank, params.trainable)
+    requests = trained if "frozen at" in facts else None
+    gossip = GossipState(Progress(**facts["progress"]), outbox, trainable, requests)
+    return Unpacked(groups, state, gossip)
+
+
+def _unpack_outbox(
+    entries: Sequence[Mapping[str, Any]], owner: Owner, required: frozenset[int], left_out: set[int]
+) -> Outbox:
+    saved = {i for i, entry in enumerate(entries) if entry.keys() & _SENT} - left_out
+    outbox = owner.outbox_for(required | saved)
+    for name, vector in _kept_vectors(owner, outbox).items():
+        for index in outbox.sent:
+            view, entry = outbox.format.layout.view(vector, index), entries[index]
+            if name not in entry or entry[name].shape != view.shape:
+                raise ValueError(f"the checkpoint lacks {name} for parameter {index}")
+            view.copy_(entry[name])
+        if not vector.isfinite().all():
+            outbox.last.not_finite.fill_(1)
+    return outbox
+
+
+def _kept_vectors(owner: Owner, outbox: Outbox) -> dict[str, Tensor]:
+    """The parts of the last message that a later step reads."""
+    main = outbox.last.vector if owner.mixes_first else None
+    vectors = zip(_SENT, (main, outbox.last.moment), strict=True)
+    return {name: vector for name, vector in vectors if vector is not None}
+
+
+def _keys(saved: Sequence[Any], owner: Owner) -> list[Any]:
+    """The key in the checkpoint's state of each of the optimizer's parameters."""
+    key_by_id = {
+        id(param): key
+        for saved_group, group in zip(saved, owner.groups, strict=True)
+        for key, param in zip(saved_group["params"], group["params"], strict=True)
+    }
+    return [key_by_id[id(param)] for param in owner.params.params]
+
+
+def _network_facts(owner: Owner, gossip: Gossip) -> dict[str, Any]:
+    graph = gossip.peer.graph
+    return {
+        "graph": graph.digest,
+        "graph name": graph.name,
+        "client": gossip.peer.rank,
+        **owner.run_config,
+    }
+
+
+def _checked_facts(groups: Sequence[Any], owner: Owner) -> dict[str, Any]:
+    """The facts that fastkl saved. A checkpoint of torch's own has none."""
+    if _FACTS not in groups[0]:
+        return {}
+    try:
+        facts: dict[str, Any] = json.loads(groups[0][_FACTS])
+        version, algorithm = facts["format"], facts["algorithm"]
+    except (TypeError, ValueError, KeyError) as error:
+        raise ValueError(f"the checkpoint's {_FACTS!r} entry is damaged: {error}") from None
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {version}, and this fastkl reads "
+            f"{FORMAT_VERSION}: upgrade fastkl"
+        )
+    if algorithm != owner.algorithm:
+        raise ValueError(f"the checkpoint is for {algorithm}, not {owner.algorithm}")
+    if "network" not in facts:
+        return facts
+    saved = facts["network"]
+    if owner.gossip is None:
+        raise ValueError(
+            f"the checkpoint is client {saved['client']}'s on the graph {saved['graph name']}, "
+            "but this optimizer has no peer"
+        )
+    own = _network_facts(owner, owner.gossip)
+    if saved["graph"] != own["graph"]:
+        raise ValueError(
+            f"the checkpoint is for another graph: {saved['graph name']}, not {own['graph name']}"
+        )
+    for name, value in own.items():
+        if name != "graph name" and saved.get(name) != value:
+            raise ValueError(f"the checkpoint is for {name} {saved.get(name)!r}, not {value!r}")
+    return facts
+
+
+def _checked_group(saved: Mapping[str, Any], owner: Owner, own: bool) -> Any:
+    group = {key: value for key, value in saved.items() if key not in (_FACTS, *_TORCH_ONLY)}
+    if not own:
+        if "exp_avg" not in owner.state_names or "betas" not in group:
+            raise ValueError(
+                f"the checkpoint is for another algorithm than {owner.algorithm}. Of "
+                "torch's own, only AdamW's loads, into KLAdam or EuclideanAdam"
+            )
+        if saved.get("amsgrad"):
+            raise ValueError("the checkpoint uses amsgrad, which fastkl does not implement")
+        if not group.pop("decoupled_weight_decay", True) and group["weight_decay"]:
+            raise ValueError("the checkpoint uses Adam's coupled weight decay, not AdamW's")
+        if "amsgrad" not in saved:
+            raise ValueError(f"the checkpoint is not AdamW's: its group has {sorted(saved)}")
+    if missing := [k for k in owner.defaults if k not in group and k not in _TORCH_ONLY]:
+        raise ValueError(f"a parameter group in the checkpoint lacks {missing}")
+    owner.check_group(group)
+    return group
+
+
+def _check_entries(
+    entries: Sequence[Mapping[str, Any]], owner: Owner, required: frozenset[int]
+) -> None:
+    names = {"step", *owner.state_names}
+    for index, entry in enumerate(entries):
+        if not entry and index not in required:
+            continue
+        if missing := names - set(entry):
+            raise ValueError(f"the checkpoint lacks {sorted(missing)} for parameter {index}")
+        if foreign := set(entry) - names - {"residual", *_SENT}:
+            raise ValueError(f"the checkpoint is for another algorithm: it holds {sorted(foreign)}")
+        for name, value in entry.items():
+            if name != "step" and not (isinstance(value, Tensor) and value.is_floating_point()):
+                raise ValueError(f"the checkpoint's {name} for parameter {index} is not a tensor")
+        if not float(entry["step"]) >= 0:
+            raise ValueError(f"the checkpoint's step for parameter {index} is {entry['step']}")
