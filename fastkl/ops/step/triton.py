@@ -143,24 +143,23 @@ class TritonStep(GuardedStep):
 
     def _small_arrays(self, args: KernelArgs) -> dict[str, bytes]:
         """By the name of the kernel's argument. One that it does not need is empty."""
-        real = "d" if self._dtype == torch.float64 else "f"
-        values, lr_addresses = array(real), array("q")
+        values: list[float] = []
+        lr_addresses, neighbours = array("q"), array("q")
         for lr, *rest in args.scalars:
-            on_device = isinstance(lr, Tensor)
-            values.extend(scalars.extend([0.0 if on_device else lr, *rest]))  # type: ignore[list-item]
-            lr_addresses.append(address(lr) if on_device else 0)  # type: ignore[arg-type]
-        neighbours, weights = array("q"), array(real)
+            values += scalars.extend([0.0 if isinstance(lr, Tensor) else lr, *rest])
+            lr_addresses.append(lr.data_ptr() if isinstance(lr, Tensor) else 0)
+        weights = (args.inbox.weights or [0.0]) if args.inbox else []
+        real = "d" if self._dtype == torch.float64 else "f"
         if args.inbox:
             # With no neighbour left, the rule still mixes, so the kernel still needs the arrays.
             for message in args.inbox.neighbours or [args.inbox.own]:
                 neighbours.extend(map(address, message))
-            weights.extend(args.inbox.weights or [0.0])
         return {
             "addresses": self.table.addresses.tobytes(),
-            "scalars": values.tobytes(),
+            "scalars": array(real, values).tobytes(),
             "lr_addresses": lr_addresses.tobytes() if any(lr_addresses) else b"",
             "neighbours": neighbours.tobytes(),
-            "weights": weights.tobytes(),
+            "weights": array(real, weights).tobytes(),
         }
 
     def _split(self, buffer: Tensor, parts: dict[str, bytes]) -> dict[str, Tensor | None]:

@@ -234,7 +234,7 @@ class Gossip:
             raise _other_parameters(sender)
         if layout is None:
             return message.to(own_format.device)
-        converted = Message(*(None if vector is None else vector.clone() for vector in own))
+        converted = Message(own.main.clone(), None if own.moment is None else own.moment.clone())
         own_format.copy(converted, message, layout)
         return converted
 
