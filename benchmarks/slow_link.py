@@ -15,7 +15,7 @@ from torch import nn
 
 import fastkl
 from benchmarks import cost_model
-from fastkl.optim import gossip
+from fastkl.optim.engine import gossip
 
 LAYERS, WIDTH, COMPUTE, STEPS = 8, 256, 0.4, 8
 VECTOR = 4 * LAYERS * WIDTH**2

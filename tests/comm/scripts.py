@@ -11,7 +11,7 @@ from torch import nn
 
 import fastkl
 from fastkl import topology
-from fastkl.optim import gossip
+from fastkl.optim.engine import gossip
 from tests.helpers import OPTIMIZERS, backward, flat, small_model, train
 
 

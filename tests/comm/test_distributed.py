@@ -8,7 +8,7 @@ from torch import nn
 
 import fastkl
 from fastkl import topology
-from fastkl.optim import gossip
+from fastkl.optim.engine import gossip
 from tests.comm import scripts
 from tests.comm.ranks import results, run_ranks, torchrun
 from tests.helpers import OPTIMIZERS, Network, assert_identical, flat

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import ErrorType
 
 import fastkl
 from fastkl import topology
-from fastkl.optim import gossip
+from fastkl.optim.engine import gossip
 from tests.comm import scripts
 from tests.comm.fake_nccl import FakeNccl
 from tests.comm.ranks import results, run_ranks
