@@ -70,6 +70,7 @@ class ServerChannel:
     ) -> None:
         self.is_server, self.local_clients = True, list(range(clients))
         self.lost: set[int] = set()
+        self._client_error: BaseException | None = None
         self._links = LinkSet(timeout, most_timeouts=1)
         if transport is not None:
             checked_transport(transport)
@@ -118,7 +119,8 @@ class ServerChannel:
         Raises:
             PeerError: After the last reply, if a client was dead or late. It has joined `lost`.
         """
-        logger.debug("the server sends %r to clients %s", request, list(arguments))
+        # No log names the clients that are called, or counts them: a round's may be secret.
+        logger.debug("the server sends %r", request)
         for client, link in self._links.items():
             if client in arguments:
                 self._send(client, [request, arguments[client]])
@@ -131,7 +133,8 @@ class ServerChannel:
                     start = start or time.monotonic()
                     reply = self._receive(client, "reply", start)
                 else:
-                    reply = answer(client, request, arguments[client])
+                    with self.as_client():
+                        reply = answer(client, request, arguments[client])
             except PeerError as error:
                 failure = restated(error, f"client {client} has dropped out: {error}", client)
                 self._drop(client, failure)
@@ -165,17 +168,31 @@ class ServerChannel:
         except PeerError as error:
             doubt = "" if error.rank is None else ", or has dropped this client"
             raise restated(error, f"the server has stopped{doubt}: {error}", None) from error
-        logger.debug("client %d serves %r", client, request)
         reply = answer(client, request, arguments)
         self._send(_SERVER, reply)
         return request, reply
+
+    @contextlib.contextmanager
+    def as_client(self) -> Iterator[None]:
+        """Marks a block as a client's work, although it may run in the server's process.
+
+        If its error is then given to `close`, only the type is sent.
+
+        Yields:
+            Nothing.
+        """
+        try:
+            yield
+        except BaseException as error:
+            self._client_error = error
+            raise
 
     def close(self, error: BaseException | None = None) -> None:
         """Delivers what is left to send, and disconnects. Leaving the process does the same.
 
         Args:
-            error: What ended the run, for the other processes to hear. A client sends only its
-                type, because the text may quote data.
+            error: What ended the run, for the other processes to hear. Of a client's error only the
+                type is sent, because the text may quote data.
         """
         atexit.unregister(self.close)
         transport, self._transport = self._transport, None
@@ -183,7 +200,8 @@ class ServerChannel:
             return
         with contextlib.closing(transport), contextlib.closing(self._links):
             if error is not None:
-                text = repr(error) if self.is_server else f"it raised {type(error).__name__}"
+                quotable = self.is_server and error is not self._client_error
+                text = repr(error) if quotable else f"it raised {type(error).__name__}"
                 self._links.say_goodbye(restated(error, text, None))
 
     def _send(self, member: int, value: Any) -> None:

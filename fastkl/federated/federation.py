@@ -130,10 +130,11 @@ class Federation:
         self._closed = self._finished = False
         self._measure: Callable[[int, nn.Module], Any] | None = None
         with self._closing_on_error():
-            self._clients = {
-                index: Client(index, datasets[index], state, mode)
-                for index in self._channel.local_clients
-            }
+            with self._channel.as_client():
+                self._clients = {
+                    index: Client(index, datasets[index], state, mode)
+                    for index in self._channel.local_clients
+                }
             if self.is_server:
                 self._server = Server(
                     state, mode, self._channel, len(datasets), self._handle, server_optimizer

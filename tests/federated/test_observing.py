@@ -23,10 +23,10 @@ def test_rare_events_are_info_and_rounds_are_debug(caplog, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:with .* clients")
-def test_the_federations_log_does_not_reveal_a_secret_cohort(caplog):
+def test_no_log_reveals_a_secret_cohort(caplog):
     def log(seed):
         caplog.clear()
-        with caplog.at_level(logging.DEBUG, "fastkl.federated"):
+        with caplog.at_level(logging.DEBUG, "fastkl"):
             trained("FedAvg", privacy=Privacy("client", 3, 1e-5, seed=seed), participation=0.5)
         return caplog.messages
 

@@ -4,7 +4,7 @@ import functools
 import os
 import runpy
 import signal
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from fastkl import PeerError, privacy
 from fastkl.federated import Privacy
 from tests.comm.ranks import CONTEXT, HANG_SECONDS, results, run_ranks
-from tests.federated.federations import SIZES, dataset, federation, trained, weights
+from tests.federated.federations import SIZES, Failing, dataset, federation, trained, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:with .* clients")
 
@@ -125,6 +125,24 @@ def test_a_dropout_costs_one_round(fate, secure, tmp_path):
     (warning,) = outcomes[0]["warnings"]
     assert "client 2 has dropped out" in warning
     assert "a name" not in warning
+
+
+@pytest.mark.parametrize("when", ["loading", "training"])
+def test_the_server_does_not_quote_its_own_clients_error(when):
+    def load():
+        data = Failing(*dataset(0, SIZES[0]).tensors)
+        data.error = KeyError("a name")
+        return data if when == "training" else data[0]
+
+    def run(transport):
+        datasets = [load, dataset(1, SIZES[1])]
+        list(federation("FedAvg", datasets=datasets, transport=transport, timeout=60).run())
+
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(run, transport) for transport in SOCKETS["connected_transports"](2)]
+        own, other = (job.exception(HANG_SECONDS) for job in jobs)
+    assert repr(own) == "KeyError('a name')"
+    assert str(other) == "the server has stopped: it raised KeyError"
 
 
 def disagreeing(rank, _):
