@@ -42,7 +42,7 @@ class StillPeer(simulation.SimulatedPeer):
         self.messages = {}
 
     def _receive(self, exchange, senders):
-        own = self._network.letters[0][exchange]
+        own = self._network.envelopes[0][exchange]
         letters = {}
         for sender in senders:
             if (sender, exchange.part) not in self.messages:

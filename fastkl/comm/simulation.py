@@ -67,7 +67,6 @@ class _Network:
     def __init__(self, size: int) -> None:
         self.size = size
         self.envelopes: list[dict[Exchange, Envelope]] = [{} for _ in range(size)]
-        self.letters = self.envelopes  # The name that benchmarks/one_client.py reads.
         self.run_configs: dict[int, dict[int, RunConfig]] = defaultdict(dict)
         self.waiting: dict[Exchange, dict[int, Callable[[], None]]] = defaultdict(dict)
         self.lengths: dict[int, int] = {}
