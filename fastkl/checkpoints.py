@@ -15,12 +15,32 @@ FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    """One client's checkpoints. Every client saves after the same steps; saving sends nothing.
+    """Saves one client's training, so that the whole network can resume at the same step.
+
+    Every client must save after the same steps. Saving sends nothing to the others.
 
     Args:
-        folder: it may be shared by the clients, or be each one's own.
-        keep: how many to keep at least. One that a slower client may still need is kept too.
-        others: anything else with `state_dict` and `load_state_dict`, such as a scheduler.
+        folder: Where the files go. The clients may share one folder, or each have their own.
+        model: This client's model.
+        optimizer: Its fastkl optimizer, which must have a peer.
+        keep: The fewest checkpoints to keep. One that a slower client may still need is kept too.
+        **others: Anything else with `state_dict` and `load_state_dict`, such as a scheduler.
+
+    Raises:
+        TypeError: If the optimizer has no peer, or one of `others` lacks those two methods.
+        ValueError: If `keep` is less than 1.
+
+    Examples:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> peer = fastkl.simulate(fastkl.topology.ring(1), samples=[100])[0]
+        >>> optimizer = fastkl.KLAdam(model.parameters(), peer=peer)
+        >>> checkpoints = fastkl.Checkpoints("run", model, optimizer)
+        >>> for step in range(checkpoints.resume(), 3):
+        ...     model(torch.randn(8, 4)).square().mean().backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        >>> checkpoints.save().name
+        'step-3.pt'
     """
 
     def __init__(
@@ -49,6 +69,14 @@ class Checkpoints:
         """Writes the current step's checkpoint. A crash leaves it whole or absent.
 
         A step that an error left half mixed is saved under a name that `resume` passes over.
+
+        Returns:
+            The file that was written.
+
+        Raises:
+            FileExistsError: If the folder holds a later step, because `resume` was not called.
+            RuntimeError: In a simulation, if other clients have yet to take this round's step.
+            TypeError: If a state holds objects that could not be loaded safely.
         """
         step, rank = self._optimizer.steps, self._peer.rank
         if newer := [held for held in self._steps_of(rank) if held > step]:
@@ -70,9 +98,17 @@ class Checkpoints:
         return file
 
     def resume(self) -> int:
-        """Loads the newest step that every client has, and returns it. All must call it.
+        """Loads the newest checkpoint that every client has. Every client must call it.
 
-        In a new folder it saves the start, and returns 0.
+        In a new folder it saves the state at the start instead.
+
+        Returns:
+            The number of steps that have been taken, which is 0 in a new folder.
+
+        Raises:
+            FileNotFoundError: If there are checkpoints, but none that every client has.
+            ValueError: If the checkpoint is damaged, or is for another model, optimizer or graph.
+            PeerError: If another client has failed.
         """
         held = {rank: set(steps) for rank, steps in self._peer.steps_held(self._steps_of).items()}
         shared = set.intersection(*held.values())

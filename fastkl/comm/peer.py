@@ -150,6 +150,10 @@ class Peer(ABC):
 
         Args:
             params: The optimizer's parameters, which may be overwritten.
+
+        Raises:
+            PeerError: A client failed.
+            ValueError: The clients' parameters differ in shape.
         """
 
     @abstractmethod
