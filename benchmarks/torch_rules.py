@@ -103,14 +103,8 @@ class TorchRule:
             moment.reciprocal_()
 
     def corrected_adam(self, x, g, sent, root, step, scale, term, v, m, y, d, received):
-        """A round that sends no second moment, which is the cheaper kind."""
+        """A round that neither mixes nor sends a second moment, which is the cheaper kind."""
         s, w = self.scalars, self.weight
-        v.mul_(s.beta2).addcmul_(g, g, value=1 - s.beta2)
-        put(scale, "mul", v, 1 / (1 - s.beta2**self.t)).sqrt_().add_(s.eps)
-        put(step, "add", y, g, alpha=(1 - s.beta1) * s.lr).div_(scale).add_(d)
-        x.sub_(step.add_(m, alpha=s.beta1))
-        m.lerp_(step, s.rate)
-        sent.copy_(x)
         y.mul_(s.retention)
         step.zero_()
         for weights, other in received:
@@ -121,3 +115,9 @@ class TorchRule:
         x.add_(step, alpha=s.mixing)
         m.sub_(step, alpha=s.rate * s.mixing)
         d.mul_(s.persistence).sub_(step, alpha=s.acceleration)
+        v.mul_(s.beta2).addcmul_(g, g, value=1 - s.beta2)
+        put(scale, "mul", v, 1 / (1 - s.beta2**self.t)).sqrt_().add_(s.eps)
+        put(step, "add", y, g, alpha=(1 - s.beta1) * s.lr).div_(scale).add_(d)
+        x.sub_(step.add_(m, alpha=s.beta1))
+        m.lerp_(step, s.rate)
+        sent.copy_(x)

@@ -21,7 +21,7 @@ struct BFloat16Format : BFloat16 {
 // Weighted sums over the neighbours.
 template <class T, class V>
 struct Sums {
-  T weight_sum;          // Σ w
+  T weight_sum;     // Σ w
   V pull;           // Σ w δ, with δ = q(xⱼ) − q(xᵢ)
   V first, second;  // Σ w of the rule's own two terms
 };

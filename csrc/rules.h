@@ -120,60 +120,72 @@ struct TrackStep : IgnoresGradient {
   }
 };
 
-// Updates CorrectedAdam's second moment. Returns its root, and the step that the gradient asks for.
+// Mixes the last round's messages into x, v and m, and returns the new y and d.
 template <class L, class T, class V = typename L::V>
-FASTKL_INLINE Terms<V> own_step(L& lanes, const Scalars<T>& s) {
-  V v = lanes.get(0);
-  if (!s.has_grad) return {sqrt(v * s.unbias2), V{}};
-  v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
-  lanes.set(0, v);
-  const V root = sqrt(v * s.unbias2);
-  return {root, s.one_minus_beta1 * s.lr * (lanes.g / (root + s.eps) + s.weight_decay * lanes.x)};
+FASTKL_INLINE Terms<V> corrected_mix(L& lanes, const Scalars<T>& s, V& v, V& m, int y_at) {
+  V y = lanes.get(y_at), d = lanes.get(y_at + 1);
+  if (!lanes.has_moments()) return {y, d};
+  const V root = lanes.own_moment();
+  const auto sums = lanes.sums([&](V delta, V other) {
+    return Terms<V>{(min(root, other) + s.eps) * delta, other * other};
+  });
+  lanes.x += s.mixing * sums.pull;
+  if (s.has_grad) m -= s.rate * s.mixing * sums.pull;
+  if (s.fresh_moments) {
+    v = mix_positive(v * s.unbias2_before, root * root, sums.weight_sum, sums.second) * s.bias2_before;
+  }
+  y = s.retention * y - s.correction * sums.first;
+  d = s.persistence * d - s.acceleration * sums.pull;
+  lanes.set(y_at, y);
+  lanes.set(y_at + 1, d);
+  return {y, d};
 }
 
+// The state is v, m and the bank, and then y and d if there are messages to mix.
 struct CorrectedBank : ReadsGradient {
+  static constexpr bool kReadsOwnMoment = true;
   FASTKL_APPLY {
-    if (!s.has_grad) return;
-    lanes.set(2, lanes.get(2) + own_step(lanes, s).second);
-    lanes.x -= s.spread * s.beta1 * lanes.get(1);
+    V v = lanes.get(0), m = lanes.get(1);
+    if (lanes.has(3)) {
+      corrected_mix(lanes, s, v, m, 3);
+      lanes.set(1, m);
+    }
+    if (s.has_grad) {
+      v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
+      const V direction = lanes.g / (sqrt(v * s.unbias2) + s.eps) + s.weight_decay * lanes.x;
+      lanes.set(2, lanes.get(2) + s.one_minus_beta1 * s.lr * direction);
+      lanes.x -= s.spread * s.beta1 * m;
+    }
+    lanes.set(0, v);
   }
 };
 
+// The state is v, m, y and d, and then the bank if there are local steps.
 struct CorrectedStep : ReadsGradient {
+  static constexpr bool kReadsOwnMoment = true;
   FASTKL_APPLY {
-    auto [root, step] = own_step(lanes, s);
-    step += lanes.get(2) / (root + s.eps) + lanes.get(3);
+    V v = lanes.get(0), m = lanes.get(1);
+    auto [scaled, step] = corrected_mix(lanes, s, v, m, 2);
+    if (s.has_grad) {
+      v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
+      scaled += s.one_minus_beta1 * s.lr * lanes.g;
+      step += s.one_minus_beta1 * s.lr * s.weight_decay * lanes.x;
+    }
+    const V root = sqrt(v * s.unbias2);
+    step += scaled / (root + s.eps);
     if (lanes.has(4)) {
       step += lanes.get(4);
       lanes.set(4, V{});
     }
     if (s.has_grad) {
-      const V m = lanes.get(1);
-      lanes.set(1, m + s.rate * (step - s.one_minus_beta1 * m));
-      step += s.spread * s.beta1 * m;
+      lanes.x -= s.spread * s.beta1 * m;
+      m += s.rate * (step - s.one_minus_beta1 * m);
     }
     lanes.x -= step;
+    lanes.set(0, v);
+    lanes.set(1, m);
     lanes.publish(lanes.x);
     if (lanes.publishes_moment()) lanes.publish_moment(root);
-  }
-};
-
-struct CorrectedMix : IgnoresGradient {
-  static constexpr bool kReadsOwnMoment = true;
-  FASTKL_APPLY {
-    if (!lanes.has_moments()) return;
-    const V root = lanes.own_moment();
-    const auto sums = lanes.sums([&](V delta, V other) {
-      return Terms<V>{(min(root, other) + s.eps) * delta, other * other};
-    });
-    lanes.x += s.mixing * sums.pull;
-    if (s.has_grad) lanes.set(0, lanes.get(0) - s.rate * s.mixing * sums.pull);
-    lanes.set(1, s.retention * lanes.get(1) - s.correction * sums.first);
-    lanes.set(2, s.persistence * lanes.get(2) - s.acceleration * sums.pull);
-    if (lanes.has(3)) {
-      const V own = lanes.get(3) * s.unbias2;
-      lanes.set(3, mix_positive(own, root * root, sums.weight_sum, sums.second) * s.bias2_before);
-    }
   }
 };
 

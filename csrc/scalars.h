@@ -10,6 +10,7 @@ namespace fastkl::FASTKL_ISA {
 template <class T>
 struct Scalars {
   bool has_grad;  // whether this step has a gradient for the parameter
+  bool fresh_moments;
   T lr, beta1, beta2, one_minus_beta1, one_minus_beta2, eps, weight_decay, grad_scale;
   T prior, samples, per_sample, floor, decay_factor, per_lr;
   // Adam's 1 − βᵗ and its inverse, before and after this pass. Before any update both are 0.
@@ -18,8 +19,8 @@ struct Scalars {
 
   Scalars() = default;
   Scalars(const GroupScalars& s, double loss_scale, double before, double after, bool has_grad)
-      : has_grad(has_grad), lr(s.lr), beta1(s.beta1), beta2(s.beta2),
-        one_minus_beta1(1 - s.beta1), one_minus_beta2(1 - s.beta2), eps(s.eps),
+      : has_grad(has_grad), fresh_moments(s.fresh_moments), lr(s.lr), beta1(s.beta1),
+        beta2(s.beta2), one_minus_beta1(1 - s.beta1), one_minus_beta2(1 - s.beta2), eps(s.eps),
         weight_decay(s.weight_decay), grad_scale(s.grad_scale / loss_scale), prior(s.prior),
         samples(s.samples), per_sample(1 / s.samples), floor(s.prior / s.samples),
         decay_factor(1 - s.lr * s.weight_decay), per_lr(s.lr > 0 ? 1 / s.lr : 0),

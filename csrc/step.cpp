@@ -255,8 +255,7 @@ bool run(const KernelArgs& args) {
          run_if_named<Track>(args, "track") ||
          run_if_named<TrackStep>(args, "track_step") ||
          run_if_named<CorrectedBank>(args, "corrected_bank") ||
-         run_if_named<CorrectedStep>(args, "corrected_step") ||
-         run_if_named<CorrectedMix>(args, "corrected_mix");
+         run_if_named<CorrectedStep>(args, "corrected_step");
 }
 
 }  // namespace fastkl::FASTKL_ISA

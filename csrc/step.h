@@ -30,7 +30,7 @@ struct Addresses {
 // fastkl.ops.GroupScalars.
 struct GroupScalars {
   double lr, beta1, beta2, eps, weight_decay, grad_scale, prior, samples;
-  double mixing, correction, retention, acceleration, persistence, rate, spread;
+  double mixing, correction, retention, acceleration, persistence, rate, spread, fresh_moments;
 };
 
 struct Neighbour {

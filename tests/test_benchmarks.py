@@ -48,7 +48,7 @@ def test_a_torch_rule_takes_the_kernels_step(rule, foreach):
         (Case("KLAdam", degree=0), 7),
         (Case("KLAdam means only"), 10),
         (Case("KLAdam"), 13),
-        (Case("CorrectedAdam"), 23),
+        (Case("CorrectedAdam"), 17),
     ],
 )
 def test_the_traffic_by_hand(case, vectors):

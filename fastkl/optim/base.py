@@ -126,7 +126,7 @@ class GossipOptimizer(torch.optim.Optimizer):
         """What all clients, and a checkpoint, must have in common."""
         return {}
 
-    def _phases_of_step(self, communicates: bool, with_moment: bool) -> Sequence[Phase]:
+    def _phases_of_step(self, communicates: bool) -> Sequence[Phase]:
         if communicates:
             return self.phases
         return [phase for phase in self.phases if phase.publishes or not phase.mixes]
@@ -206,12 +206,12 @@ class GossipOptimizer(torch.optim.Optimizer):
         ):
             prepared = self._prepare()
         if gossip is None:
-            for args in self._passes(prepared.params, self._phases_of_step(False, False)):
+            for args in self._passes(prepared.params, self._phases_of_step(False)):
                 prepared.run(args)
             return loss
         communicates = gossip.next_step_communicates
         with_moment = communicates and self._moment_is_due(gossip)
-        passes = self._passes(prepared.params, self._phases_of_step(communicates, with_moment))
+        passes = self._passes(prepared.params, self._phases_of_step(communicates))
         StepRunner(
             gossip, prepared, passes, with_moment, self._mixing_weights, self._state_is_current
         ).run()

@@ -22,16 +22,17 @@ from fastkl.optim.engine.hyperparameters import Betas
 _V, _M, _Y, _D, _BANK = "exp_avg_sq", "movement", "correction", "carry", "bank"
 _STEP = Phase(
     rules.corrected_step, (_V, _M, _Y, _D),
-    gradient=True, publishes=True, moment=True, read_only=(_Y, _D), kernel="corrected_step",
+    gradient=True, mixes="weights", publishes=True, moment=True, kernel="corrected_step",
 )  # fmt: skip
-_BANKED_STEP = replace(_STEP, state=(*_STEP.state, _BANK))
-_MIX = Phase(
-    rules.corrected_mix, (_M, _Y, _D), mixes="weights", moment=True, kernel="corrected_mix"
-)
-_MIX_MOMENT = replace(_MIX, state=(*_MIX.state, _V))
+# With gossip_every above 1, a round is a local step that mixes, any others, and a banked step.
+_MIXING_LOCAL_STEP = Phase(
+    rules.corrected_bank, (_V, _M, _BANK, _Y, _D),
+    gradient=True, mixes="weights", moment=True, kernel="corrected_bank",
+)  # fmt: skip
 _LOCAL_STEP = Phase(
     rules.corrected_bank, (_V, _M, _BANK), gradient=True, read_only=(_M,), kernel="corrected_bank"
 )
+_BANKED_STEP = replace(_STEP, state=(*_STEP.state, _BANK))
 
 
 @docstrings.shared
@@ -41,10 +42,12 @@ class CorrectedAdam(GossipOptimizer):
     The network settles where the pooled gradient is zero. Each gradient moves the weights only a
     little, and most of a step is momentum that the neighbours share. With s = √v̂ + ε:
 
-        h = x − (1 − β₁)·lr·(g/s + weight_decay·x) − β₁m − y/s − d
-        send h, then move x, m, y and the carry d by Σ wᵢⱼ(hⱼ − h)
+        move x, m, y and the carry d by Σ wᵢⱼ(xⱼ − x), from the last round's messages
+        x ← x − (1 − β₁)·lr·(g/s + weight_decay·x) − β₁m − y/s − d
+        send x
 
-    It needs a fixed undirected graph, and refuses a peer with `on_failure="continue"`.
+    The transfer overlaps the next forward and backward pass. It needs a fixed undirected graph,
+    and refuses a peer with `on_failure="continue"`.
 
     Args:
         {params}
@@ -67,7 +70,7 @@ class CorrectedAdam(GossipOptimizer):
         1
     """
 
-    phases = _STEP, _MIX
+    phases = (_STEP,)
     _holds_moment = True
 
     def __init__(
@@ -108,7 +111,7 @@ class CorrectedAdam(GossipOptimizer):
             )
         self.constants = stability.derive(*graph.laplacian_range)
         if self.gossip_every > 1:
-            self.phases = _BANKED_STEP, _MIX
+            self.phases = (_BANKED_STEP,)
         return super()._validate_peer(peer)
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
@@ -128,10 +131,10 @@ class CorrectedAdam(GossipOptimizer):
     def _rule_options(self) -> dict[str, Any]:
         return {"precision_every": self.precision_every}
 
-    def _phases_of_step(self, communicates: bool, with_moment: bool) -> Sequence[Phase]:
-        if communicates:
-            return self.phases[0], _MIX_MOMENT if with_moment else _MIX
-        return (_STEP if self.peer is None else _LOCAL_STEP,)
+    def _phases_of_step(self, communicates: bool) -> Sequence[Phase]:
+        if communicates or self._gossip is None:
+            return self.phases
+        return (_MIXING_LOCAL_STEP if self._gossip.progress.unread else _LOCAL_STEP,)
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
         return gossip.moment_is_due(self.precision_every)
@@ -154,4 +157,5 @@ class CorrectedAdam(GossipOptimizer):
             persistence=c.persistence,
             rate=c.rate,
             spread=1.0 if self.peer is None else 1 / self.gossip_every,
+            fresh_moments=self._gossip is not None and self._gossip.last_round_had_moment,
         )

@@ -233,15 +233,29 @@ def track_step(
 
 
 @triton.jit
-def _own_step(x: Block, g: Block, v: Block, s: Scalars) -> Many:
-    """CorrectedAdam's new second moment, its root, and the step that this gradient asks for."""
-    if s.has_grad:
-        v = s.beta2 * v + s.one_minus_beta2 * g * g
-    root = sqrt(v * unbias(s.log_beta2, s.steps_after))
-    step = tl.zeros_like(x)
-    if s.has_grad:
-        step = (divide(g, root + s.eps) + s.weight_decay * x) * (s.one_minus_beta1 * s.lr)
-    return v, root, step
+def corrected_step_terms(delta: Block, root: Block, own_root: Block, s: Scalars) -> Terms:
+    return Terms((tl.minimum(own_root, root) + s.eps) * delta, root * root)
+
+
+corrected_bank_terms = corrected_step_terms
+
+
+@triton.jit
+def _corrected_mix(
+    x: Block, v: Block, m: Block, y: Block, d: Block, sums: Sums, s: Scalars
+) -> Many:
+    if sums.mixes:
+        flow, squares = sums.terms
+        x += s.mixing * sums.pull
+        if s.has_grad:
+            m -= s.rate * s.mixing * sums.pull
+        if s.fresh_moments != 0:
+            own, sent = v * unbias(s.log_beta2, s.steps_before), sums.own_moment * sums.own_moment
+            v = _mix_positive(own, sent, sums.weight_sum, squares)
+            v *= bias(s.log_beta2, s.steps_before)
+        y = s.retention * y - s.correction * flow
+        d = s.persistence * d - s.acceleration * sums.pull
+    return x, v, m, y, d
 
 
 @triton.jit
@@ -254,11 +268,19 @@ def corrected_bank(
     MOMENTS: tl.constexpr,
     SENT_AS: tl.constexpr,
 ) -> Update:
-    v, m, bank = state
-    v, root, step = _own_step(x, g, v, s)
+    if len(state) == 5:
+        v, m, bank, y, d = state
+        if MOMENTS:
+            x, v, m, y, d = _corrected_mix(x, v, m, y, d, sums, s)
+    else:
+        v, m, bank = state
+        y, d = x, x
     if s.has_grad:
+        v = s.beta2 * v + s.one_minus_beta2 * g * g
+        root = sqrt(v * unbias(s.log_beta2, s.steps_after))
+        bank += (divide(g, root + s.eps) + s.weight_decay * x) * (s.one_minus_beta1 * s.lr)
         x -= s.spread * s.beta1 * m
-    return Update(x, (v, m, bank + step), x, root)
+    return Update(x, (v, m, bank, y, d), x, x)
 
 
 @triton.jit
@@ -273,45 +295,19 @@ def corrected_step(
 ) -> Update:
     if len(state) == 5:
         v, m, y, d, bank = state
-        d_and_bank = d + bank
     else:
         v, m, y, d = state
-        d_and_bank = d
-    v, root, step = _own_step(x, g, v, s)
-    step += divide(y, root + s.eps) + d_and_bank
+        bank = tl.zeros_like(x)
+    if MOMENTS:
+        x, v, m, y, d = _corrected_mix(x, v, m, y, d, sums, s)
+    scaled, step = y, d + bank
     if s.has_grad:
-        carried = s.spread * s.beta1 * m
+        v = s.beta2 * v + s.one_minus_beta2 * g * g
+        scaled += s.one_minus_beta1 * s.lr * g
+        step += s.one_minus_beta1 * s.lr * s.weight_decay * x
+    root = sqrt(v * unbias(s.log_beta2, s.steps_after))
+    step += divide(scaled, root + s.eps)
+    if s.has_grad:
+        x -= s.spread * s.beta1 * m
         m += s.rate * (step - s.one_minus_beta1 * m)
-        step += carried
     return Update(x - step, (v, m, y, d, tl.zeros_like(x)), x - step, root)
-
-
-@triton.jit
-def corrected_mix_terms(delta: Block, root: Block, own_root: Block, s: Scalars) -> Terms:
-    return Terms((tl.minimum(own_root, root) + s.eps) * delta, root * root)
-
-
-@triton.jit
-def corrected_mix(
-    x: Block,
-    g: Block,
-    state: Many,
-    sums: Sums,
-    s: Scalars,
-    MOMENTS: tl.constexpr,
-    SENT_AS: tl.constexpr,
-) -> Update:
-    flow, squares = sums.terms
-    if len(state) == 4:
-        m, y, d, v = state
-        own, sent = v * unbias(s.log_beta2, s.steps_before), sums.own_moment * sums.own_moment
-        v = _mix_positive(own, sent, sums.weight_sum, squares) * bias(s.log_beta2, s.steps_before)
-    else:
-        m, y, d = state
-        v = d
-    shift = s.mixing * sums.pull
-    if s.has_grad:
-        m -= s.rate * shift
-    y = s.retention * y - s.correction * flow
-    d = s.persistence * d - s.acceleration * sums.pull
-    return Update(x + shift, (m, y, d, v), x, x)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fastkl_kernels.arithmetic import divide
 
-COLUMNS = tl.constexpr(21)
+COLUMNS = tl.constexpr(22)
 """Those of `fastkl.ops.GroupScalars`, then those that `extend` adds."""
 
 
@@ -31,6 +31,7 @@ class Scalars(NamedTuple):
     persistence: tl.tensor
     rate: tl.tensor
     spread: tl.tensor
+    fresh_moments: tl.tensor
     one_minus_beta1: tl.tensor
     one_minus_beta2: tl.tensor
     log_beta1: tl.tensor
@@ -73,5 +74,5 @@ def load_scalars(
         tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9), tl.load(at + 10),
         tl.load(at + 11), tl.load(at + 12), tl.load(at + 13), tl.load(at + 14), tl.load(at + 15),
         tl.load(at + 16), tl.load(at + 17), tl.load(at + 18), tl.load(at + 19), tl.load(at + 20),
-        has_grad, steps_before, steps_after,
+        tl.load(at + 21), has_grad, steps_before, steps_after,
     )  # fmt: skip

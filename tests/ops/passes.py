@@ -102,8 +102,6 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
 
     inbox = None
     if phase.mixes:
-        # A phase that only mixes reads the moments that were last sent, so it always has some.
-        moments |= not phase.gradient
         weights = [rng.uniform(0.3, 1) / (degree + 1) for _ in range(degree)]
         unmixed = [i for i, kind in enumerate(kinds) if kind == "unmixed" and phase.gradient]
         neighbours = [message(moments) for _ in range(degree)]
@@ -113,7 +111,7 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
         GroupScalars(
             rng.choice([0.0, 0.01, 0.1]), rng.choice([0.0, 0.9]), rng.choice([0.9, 0.999]), 1e-3,
             rng.choice([0.0, 0.1]), rng.choice([1.0, -0.7]), 0.5, 3.0,
-            0.3, 0.45, 0.999, 1.1, 0.6, 0.2, rng.choice([1.0, 0.25]),
+            0.3, 0.45, 0.999, 1.1, 0.6, 0.2, rng.choice([1.0, 0.25]), rng.choice([0.0, 1.0]),
         )
         for _ in range(2)
     ]  # fmt: skip

@@ -58,7 +58,7 @@ def test_every_rule_is_among_the_phases_found():
     rules = {name for name, value in vars(reference_rules).items() if inspect.isfunction(value)}
     public = {name for name in rules if not name.startswith("_")}
     assert {phase.function.__name__ for phase in PHASES.values()} == public
-    assert {"expectation-2", "corrected_step-5", "corrected_mix-4"} <= set(PHASES)
+    assert {"expectation-2", "corrected_step-5", "corrected_bank-5"} <= set(PHASES)
 
 
 @pytest.mark.parametrize("name", PHASES)
@@ -99,7 +99,7 @@ def test_each_instruction_set(name, build):
         check(random_pass(PHASES[name], case, DTYPES[case % 5], case % 9), build)
 
 
-@pytest.mark.parametrize("name", ["expectation-2", "corrected_step-5", "corrected_mix-4"])
+@pytest.mark.parametrize("name", ["expectation-2", "corrected_step-4", "corrected_step-5"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_threads_and_streaming_stores_change_no_bit(name, dtype, build):
     shapes = [(1100, 1001), (5,), (33, 1027), (2, 3)]

@@ -8,17 +8,20 @@ from fastkl.optim.engine import gossip
 
 
 def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, every=8):
-    """`gradient(step, x)` gives every client's, and `rates` a learning rate per step."""
+    """`gradient(step, x)` gives every client's, and `rates` a learning rate per step.
+
+    It mixes right after publishing. The next gradient is still taken at what was published.
+    """
     k, c, rho, kappa, mu, a = stability.derive(*graph.laplacian_range)
     c *= 0.99 ** (every * local / 2)
     w = graph.matrix().numpy()
-    x, m, v, y, d, bank, start = np.zeros((7, graph.size, size))
+    x, h, m, v, y, d, bank, start = np.zeros((8, graph.size, size))
     for t, lr in enumerate(rates, 1):
-        g = gradient(t - 1, x)
+        g = gradient(t - 1, h)
         v = 0.99 * v + 0.01 * g**2
         s = np.sqrt(v / (1 - 0.99**t)) + 1e-8
         bank = bank + 0.1 * lr * (g / s + weight_decay * x)
-        x = x - 0.9 * m / local
+        x = h = x - 0.9 * m / local
         if t % local:
             continue
         if t // local <= gossip.WARM_UP_ROUNDS or t // local % every == 0:
@@ -28,7 +31,7 @@ def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, ever
         pull, flow = w @ h - h, (edges @ h.T[..., None])[..., 0].T - degrees * h
         x, y, d = h + k * pull, rho * y - c * flow, mu * d - kappa * pull
         m, start, bank = m + a * (start - x - m), x, 0
-    return x
+    return h
 
 
 def euclidean_adam(graph, gradient, rates, size):

@@ -82,7 +82,7 @@ def test_freezing_later_stops_the_traffic_and_keeps_the_state(name):
     network = set_trainable(Network(name, ring(3)).run(6), False)
     weight, optimizer = network.models[0][0].weight, network.optimizers[0]
     state = {key: value.clone() for key, value in optimizer.state[weight].items()}
-    assert traffic(network.run(2), 8) == traffic(head_only(name, ring(3)).run(8), 8)
+    assert traffic(network.run(3), 8) == traffic(head_only(name, ring(3)).run(9), 8)
     assert_identical(dict(optimizer.state[weight]), state)
 
 

@@ -45,8 +45,7 @@ def tiny(shape, classes):
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, classes))
 
 
-def gossip(name, folder, until):
-    """Returns the step that it resumed from, and the weights at the end."""
+def network(name, folder):
     models = [torch.nn.Linear(2, 2) for _ in range(2)]
     for model in models:
         torch.nn.utils.vector_to_parameters(torch.arange(6.0), model.parameters())
@@ -54,6 +53,12 @@ def gossip(name, folder, until):
     rule = getattr(fastkl, name)
     optimizers = [rule(m.parameters(), lr=0.01, peer=p) for m, p in zip(models, peers, strict=True)]
     stores = [fastkl.Checkpoints(folder, *pair) for pair in zip(models, optimizers, strict=True)]
+    return models, optimizers, stores
+
+
+def gossip(name, folder, until):
+    """Returns the step that it resumed from, and the weights at the end."""
+    models, optimizers, stores = network(name, folder)
     start = min([store.resume() for store in stores])
     for step in range(start, until):
         for site, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):

@@ -1,4 +1,4 @@
-"""What the cpu and triton back ends share: the guard in csrc/guard.cpp."""
+"""What the cpu and triton back ends share: the guard in csrc/guard.h."""
 
 import operator
 

@@ -29,6 +29,8 @@ class GroupScalars(NamedTuple):
     persistence: float = 0.0
     rate: float = 0.0
     spread: float = 1.0
+    fresh_moments: float = 0.0
+    """1 if the messages to mix brought new second moments, and 0 if they hold older ones."""
 
 
 class NeighbourMessage(NamedTuple):

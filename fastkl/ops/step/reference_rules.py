@@ -133,31 +133,36 @@ def _own_step(c: RuleContext, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return v, root, (1 - s.beta1) * c.lr * (c.grad / (root + s.eps) + s.weight_decay * c.x)
 
 
-def corrected_bank(c: RuleContext, v: Tensor, m: Tensor, bank: Tensor) -> State:
+def _corrected_mix(c: RuleContext, v: Tensor, m: Tensor, y: Tensor, d: Tensor) -> State:
+    """Mixes the last round's messages, if this step has any."""
+    if (root := c.own_moment) is None:
+        return v, m, y, d
+    s, own, pull = c.scalars, c.as_sent(c.x), c.pull(c.x)
+    flow = sum(w * (torch.minimum(root, other) + s.eps) * (x - own) for w, x, other in _moments(c))
+    c.x = c.x + s.mixing * pull
+    if s.fresh_moments:
+        squares = [(w, other**2) for w, _, other in _moments(c)]
+        v = _mix_positive(_unbiased(v, s.beta2, c.steps), root**2, squares) * (1 - s.beta2**c.steps)
+    m = m - c.has_grad * s.rate * s.mixing * pull
+    return v, m, s.retention * y - s.correction * flow, s.persistence * d - s.acceleration * pull
+
+
+def corrected_bank(c: RuleContext, v: Tensor, m: Tensor, bank: Tensor, *y_and_d: Tensor) -> State:
+    if y_and_d:
+        v, m, y, d = _corrected_mix(c, v, m, *y_and_d)
+        y_and_d = y, d
     v, _, step = _own_step(c, v)
     c.x = c.x - c.has_grad * c.scalars.spread * c.scalars.beta1 * m
-    return v, m, bank + step
+    return v, m, bank + step, *y_and_d
 
 
 def corrected_step(
     c: RuleContext, v: Tensor, m: Tensor, y: Tensor, d: Tensor, *bank: Tensor
 ) -> State:
     s = c.scalars
+    v, m, y, d = _corrected_mix(c, v, m, y, d)
     v, c.moment, step = _own_step(c, v)
     step = step + sum(bank) + y / (c.moment + s.eps) + d
     c.x = c.x - step - c.has_grad * s.spread * s.beta1 * m
     m = m + c.has_grad * s.rate * (step + s.beta1 * m - m)
     return v, m, y, d, *(torch.zeros_like(banked) for banked in bank)
-
-
-def corrected_mix(c: RuleContext, m: Tensor, y: Tensor, d: Tensor, *second: Tensor) -> State:
-    s, own, pull = c.scalars, c.as_sent(c.x), c.pull(c.x)
-    root = torch.zeros_like(y) if c.own_moment is None else c.own_moment
-    flow = sum(w * (torch.minimum(root, other) + s.eps) * (x - own) for w, x, other in _moments(c))
-    c.x = c.x + s.mixing * pull
-    m = m - c.has_grad * s.rate * s.mixing * pull
-    y = s.retention * y - s.correction * flow
-    d = s.persistence * d - s.acceleration * pull
-    squares = [(w, other**2) for w, _, other in _moments(c)]
-    mixed = (_mix_positive(_unbiased(v, s.beta2, c.steps), root**2, squares) for v in second)
-    return m, y, d, *(v * (1 - s.beta2**c.steps) for v in mixed)

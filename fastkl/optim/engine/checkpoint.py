@@ -15,7 +15,7 @@ from fastkl.optim.engine.flat_state import FlatState
 from fastkl.optim.engine.gossip import Gossip, GossipState, Progress
 from fastkl.optim.engine.outbox import Outbox
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # torch.distributed.checkpoint keeps only "state" and "param_groups", so the facts about the run
 # travel in the groups, as one string.
@@ -118,6 +118,8 @@ def unpack(packed: Any, owner: Owner) -> Unpacked:
     state = FlatState(owner.state_names, params, params.trainable, by_param)
     if owner.gossip is None or "network" not in facts:
         return Unpacked(groups, state, GossipState())
+    if facts["format"] == 1:
+        entries = _from_format_1(entries, owner)
     everything = frozenset(range(len(entries)))
     trained = {int(j): everything - set(frozen) for j, frozen in facts.get("frozen at", {}).items()}
     outbox = _unpack_outbox(entries, owner, required, set(facts.get("left out", ())))
@@ -125,6 +127,16 @@ def unpack(packed: Any, owner: Owner) -> Unpacked:
     requests = trained if "frozen at" in facts else None
     gossip = GossipState(Progress(**facts["progress"]), outbox, trainable, requests)
     return Unpacked(groups, state, gossip)
+
+
+def _from_format_1(entries: list[Any], owner: Owner) -> list[Any]:
+    """CorrectedAdam mixed within its step, so it saved no message, and has none left to mix."""
+    if not owner.mixes_first:
+        return entries
+    return [
+        {"sent": torch.zeros_like(entry["sent_moment"]), **entry} if "movement" in entry else entry
+        for entry in entries
+    ]
 
 
 def _unpack_outbox(
@@ -179,10 +191,10 @@ def _checked_facts(groups: Sequence[Any], owner: Owner) -> dict[str, Any]:
         version, algorithm = facts["format"], facts["algorithm"]
     except (TypeError, ValueError, KeyError) as error:
         raise ValueError(f"the checkpoint's {_FACTS!r} entry is damaged: {error}") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"the checkpoint has format version {version}, and this fastkl reads "
-            f"{FORMAT_VERSION}: upgrade fastkl"
+            f"up to {FORMAT_VERSION}: upgrade fastkl"
         )
     if algorithm != owner.algorithm:
         raise ValueError(f"the checkpoint is for {algorithm}, not {owner.algorithm}")

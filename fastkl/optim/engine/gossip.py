@@ -100,6 +100,10 @@ class Gossip:
         return (self.progress.steps + 1) % self.every == 0
 
     @property
+    def last_round_had_moment(self) -> bool:
+        return self.progress.moment_round == self.round - 1
+
+    @property
     def members(self) -> frozenset[int]:
         """The parameters that its messages hold."""
         return frozenset() if self.outbox is None else self.outbox.format.layout.members
@@ -121,7 +125,7 @@ class Gossip:
         self.peer.restart()
         self._reset(state)
         if state.progress.unread:
-            self._send_last(Exchange(self.round - 1), state.progress.moment_round == self.round - 1)
+            self._send_last(Exchange(self.round - 1), self.last_round_had_moment)
 
     def require_ready(self) -> None:
         if self.peer.user is not self:
