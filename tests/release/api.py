@@ -7,7 +7,7 @@ import typer
 
 import fastkl
 from fastkl.cli import app
-from fastkl.comm import SimulatedPeer
+from fastkl.comm import Channel, SimulatedPeer, Transport
 from fastkl.federated.methods import Method
 from fastkl.graph import Graph
 from fastkl.optim.base import GossipOptimizer
@@ -20,6 +20,8 @@ HANDED = {
     Graph: ["matrix", "neighbours", "spectral_gap"],
     fastkl.Peer: ["average", "average_buffers", "batches", "close"],
     SimulatedPeer: ["cut", "kill"],
+    Channel: ["close", "receive", "send"],
+    Transport: ["close", "open"],
 }
 
 
@@ -31,7 +33,7 @@ def signature(function):
 
 
 def members(cls):
-    if cls in HANDED or issubclass(cls, Method):
+    if cls in HANDED or Method in cls.__mro__[1:]:
         return HANDED.get(cls, [])
     own = [base for base in cls.__mro__ if base.__module__.startswith("fastkl")]
     names = {
@@ -68,6 +70,11 @@ def lines():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for cls in (Graph, SimulatedPeer):
         yield from describe(cls.__name__, cls)
+    for name in fastkl.optim.__all__:
+        if name not in fastkl.__all__:
+            yield from describe(f"fastkl.optim.{name}", getattr(fastkl.optim, name))
+    for cls in (Channel, Transport):
+        yield from describe(f"fastkl.comm.{cls.__name__}", cls)
     yield f"every optimizer{signature(GossipOptimizer)}"
     yield from commands("$ fastkl", typer.main.get_command(app))
     for name, field in Config.model_fields.items():
