@@ -8,7 +8,9 @@ from tests.data.formats import write_classes
 from tests.recipes.command import succeeds
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "index.md"
+"""Its blocks make one script. On the other pages, each block stands alone."""
 
 
 def blocks(page, language):
@@ -21,7 +23,13 @@ def commands(page):
 
 
 @pytest.mark.parametrize(
-    "code", [pytest.param(code, id=page.name) for page in PAGES for code in blocks(page, "python")]
+    "code",
+    [
+        pytest.param(code, id=page.name)
+        for page in PAGES
+        for code in blocks(page, "python")
+        if page != TUTORIAL
+    ],
 )
 def test_an_example_trains_or_checks_itself(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -48,6 +56,15 @@ def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
             "study": ["--steps=1", "--jobs=1", "--method=SGP", "--dataset=fashion-mnist"],
         }
         assert succeeds(*command, *shorter.get(command[0], []))
+
+
+def test_the_tutorial_reaches_the_accuracy_that_it_promises(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(blocks(TUTORIAL, "python")), names := {})
+    accuracy = names["accuracy"]
+    assert accuracy(names["alone"]) < 0.5
+    assert min(accuracy(names["shared"]), accuracy(names["served"])) > 0.9
+    assert (tmp_path / "digits.pt").exists()
 
 
 def test_the_guarantee_that_is_quoted_is_the_one_printed(capsys):
