@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BENCH_BIN := $(VENV)-bench/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench sanitize gpu-check
+.PHONY: demo test lint docs bench sanitize gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/fastkl demo
@@ -17,6 +17,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, with the API reference, in build/site. A broken link or reference fails it.
+docs: $(VENV)/installed
+	$(BIN)/python -m mkdocs build --strict
 
 bench: $(VENV)-bench/installed
 	$(BENCH_BIN)/python -m pytest benchmarks --benchmark-quiet --table build/benchmarks.md
