@@ -35,7 +35,7 @@ nav:
       - kernels.md
       # docs/tools/reference.py adds the API's pages here.
 
-hooks: [docs/tools/reference.py]
+hooks: [docs/tools/reference.py, docs/tools/figures.py]
 
 theme:
   name: material

@@ -12,6 +12,8 @@ MODULES = [
     for name in ("", ".optim", ".topology", ".federated", ".privacy", ".data", ".models", ".comm")
 ]
 IMPORTS = "The examples assume `import torch, fastkl`."
+MEMBERS = {"fastkl.Peer": ["batches", "average", "average_buffers", "close"]}
+"""What is shown of a class whose other methods are for the optimizers, and are not promised."""
 
 
 def public_names():
@@ -41,13 +43,18 @@ def optimizer_page(path):
     )
 
 
+def entry(path):
+    options = f"\n    options:\n      members: {MEMBERS[path]}" if path in MEMBERS else ""
+    return f"::: {path}{options}"
+
+
 def module_page(module):
     documented_at = {id(value): path for path, value in public_names().items()}
     here, elsewhere, own_pages = [], [], optimizers()
     for name in sorted(module.__all__, key=str.lower):
         if path := documented_at.get(id(getattr(module, name))):
             if path == f"{module.__name__}.{name}" and path not in own_pages:
-                here.append(f"::: {path}")
+                here.append(entry(path))
             else:
                 elsewhere.append(f"[`{name}`][{path}]")
     links = [f"On other pages: {', '.join(elsewhere)}."] if elsewhere else []
