@@ -10,8 +10,9 @@ from rich.table import Table
 
 from fastkl.cli.messages import as_messages
 from fastkl.recipes.studies import accuracy as accuracy_study
-from fastkl.recipes.studies import accuracy_tables, images
+from fastkl.recipes.studies import accuracy_tables, deep_report, images
 from fastkl.recipes.studies import calibration as calibration_study
+from fastkl.recipes.studies import deep as deep_study
 from fastkl.recipes.studies import demo as demo_recipe
 
 study = typer.Typer(no_args_is_help=True, help="Rerun the studies in the documentation.")
@@ -59,6 +60,35 @@ def accuracy(
         done = set(track(running, "Training", len(cells), console=Console(stderr=True)))
         results = [accuracy_study.read(cell, out) for cell in cells if cell in done]
         typer.echo(accuracy_tables.markdown(results))
+
+
+@study.command()
+def deep(
+    data: Data = Path("data"),
+    out: Annotated[Path, typer.Option(file_okay=False)] = Path("runs/deep"),
+    steps: Steps = 1562,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs at each method's best rate.")] = 3,
+    method: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    compiled: Annotated[
+        bool,
+        typer.Option(
+            "--compile/--no-compile",
+            help="Build the network's pass in C++, which is faster than torch's on one core.",
+        ),
+    ] = True,
+) -> None:
+    """Compare accuracy and bytes sent on a ResNet-20 and CIFAR-100. Finished runs are skipped."""
+    with as_messages(), Console(stderr=True).status("Starting") as status:
+        results = deep_study.Results(data, out, compiled)
+
+        def result_of(run: deep_study.Run) -> deep_study.Result:
+            status.update(f"{run.method}, {run.scenario}, lr {run.lr:g}, seed {run.seed}")
+            return results(run)
+
+        rows = deep_study.rows(result_of, steps, seeds, method or ())
+        deep_report.plot(rows, out / "accuracy-bytes.png")
+    typer.echo(deep_report.markdown(rows))
+    typer.echo(f"Saved {out / 'accuracy-bytes.png'}", err=True)
 
 
 @study.command()

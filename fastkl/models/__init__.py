@@ -1,6 +1,7 @@
 """The experiments' networks. Each takes an image's shape, [C, H, W], and a number of outputs."""
 
+from fastkl.models.deep import resnet20
 from fastkl.models.large import resnet, unet
 from fastkl.models.small import SmallCNN, SmallUNet, mlp
 
-__all__ = ["SmallCNN", "SmallUNet", "mlp", "resnet", "unet"]
+__all__ = ["SmallCNN", "SmallUNet", "mlp", "resnet", "resnet20", "unet"]

@@ -6,10 +6,10 @@ SIZE = 4
 MOST = 9
 
 
-def search(score: Callable[[float], float], start: float) -> dict[float, float]:
+def search(score: Callable[[float], float], start: float, size: int = SIZE) -> dict[float, float]:
     """Scores learning rates, climbing by factors of 2 from `start`.
 
-    It tries `SIZE` of them, and more only while the best is the lowest or highest tried. Once the
+    It tries `size` of them, and more only while the best is the lowest or highest tried. Once the
     best is inside, what is left of the budget halves the gap to its better neighbour.
     """
     scores = {lr: score(lr) for lr in (start, 2 * start)}
@@ -20,7 +20,7 @@ def search(score: Callable[[float], float], start: float) -> dict[float, float]:
             lr = rates[0] / 2
         elif place == len(rates) - 1:
             lr = rates[-1] * 2
-        elif len(scores) < SIZE:
+        elif len(scores) < size:
             neighbour = max(rates[place - 1], rates[place + 1], key=scores.__getitem__)
             lr = float(f"{(rates[place] * neighbour) ** 0.5:.2g}")
         else:

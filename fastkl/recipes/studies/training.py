@@ -14,16 +14,23 @@ from torch.nn import functional as F
 import fastkl
 from fastkl.comm import DivergenceError
 from fastkl.graph import Graph
-from fastkl.recipes import schedule
+from fastkl.recipes import augmentation, schedule
 from fastkl.recipes.batches import Batches
 from fastkl.recipes.loop import TrainingLoop
 from fastkl.recipes.methods import DECENTRALIZED
+from fastkl.recipes.studies.averaging import LOCAL, Averaging
 from fastkl.recipes.studies.images import LabelledImages
+from fastkl.recipes.studies.resnet20_pass import ResNet20Clients
 
 # torch's own, so that the mark to reach owes nothing to this library.
 CENTRALIZED: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "CentralizedAdam": torch.optim.Adam,
     "CentralizedSGD": partial(torch.optim.SGD, momentum=0.9),
+}
+# Methods at other settings than their defaults.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "RelayAdam-8bit": ("RelayAdam", {"message_bits": 8}),
+    "RelayAdam-4bit": ("RelayAdam", {"message_bits": 4}),
 }
 
 
@@ -37,6 +44,19 @@ class Scenario:
     gossip_every: int = 1
     samples_per_step: int = 128
     """Over all clients together."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a network is trained, whatever the method."""
+
+    warmup: float = 0.0
+    augment: bool = False
+    compiled: bool = False
+    """Use the C++ pass, which is for the ResNet-20 alone."""
+
+
+PLAIN = Recipe()
 
 
 class StudyRun:
@@ -53,41 +73,68 @@ class StudyRun:
         images: LabelledImages,
         lr: float,
         seed: int,
+        recipe: Recipe = PLAIN,
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             model = make_model()
-        self.images, self.lr = images, lr
+        self.images, self.lr, self._seed, self._recipe = images, lr, seed, recipe
+        graph, self._averaging = scenario.graph, None
         if method in CENTRALIZED:
-            parts = [np.arange(len(images.labels))]
-            self.models = [model]
-            self.optimizers: list[Any] = [CENTRALIZED[method](model.parameters(), lr=lr)]
+            self._parts = [np.arange(len(images.labels))]
         else:
-            graph, options = scenario.graph, {"gossip_every": scenario.gossip_every}
-            parts = fastkl.data.dirichlet_partition(
+            self._parts = fastkl.data.dirichlet_partition(
                 images.labels, graph.size, scenario.alpha, imbalance=scenario.imbalance, seed=seed
             )
-            peers = fastkl.simulate(graph, samples=[len(part) for part in parts])
-            self.models = [copy.deepcopy(model) for _ in peers]
+        sizes = [len(part) for part in self._parts]
+        self._batch_size = scenario.samples_per_step // len(sizes)
+        self.models = [copy.deepcopy(model) for _ in sizes]
+        params = [model.parameters() for model in self.models]
+        if method in CENTRALIZED:
+            self.optimizers: list[Any] = [CENTRALIZED[method](params[0], lr=lr)]
+        elif method in LOCAL:
+            self.optimizers = [LOCAL[method].optimizer(own, lr=lr) for own in params]
+            self._averaging = Averaging(LOCAL[method], self.optimizers, sizes)
+        else:
+            name, options = VARIANTS.get(method, (method, {}))
+            build = partial(DECENTRALIZED[name].optimizer, lr=lr, **options)
             self.optimizers = [
-                DECENTRALIZED[method].optimizer(model.parameters(), lr=lr, peer=peer, **options)
-                for model, peer in zip(self.models, peers, strict=True)
+                build(own, peer=peer, gossip_every=scenario.gossip_every)
+                for own, peer in zip(params, fastkl.simulate(graph, sizes), strict=True)
             ]
-        self._parts, self._seed = parts, seed
-        self._batch_size = scenario.samples_per_step // len(parts)
+
+    @property
+    def bytes_sent(self) -> float:
+        """So far, as the mean over the clients."""
+        senders = [self._averaging] if self._averaging else self.optimizers
+        return sum(getattr(sender, "bytes_sent", 0) for sender in senders) / len(senders)
 
     def train(self, steps: int) -> Iterator[int]:
         """Follows a cosine schedule, and yields the count after each step. Stops if it diverges."""
-        clients = fastkl.Clients(self.models, F.cross_entropy, batched=len(self.models) > 1)
-        indices = schedule.batch_indices(self._parts, steps, self._batch_size, self._seed)
-        batches = Batches(*self.images, indices, self.images.pixels.device)
-        loop = TrainingLoop(batches, clients.backward, self.optimizers, self.lr, check_losses=True)
+        recipe, batches = self._recipe, self._batches(steps)
+        backward = (
+            ResNet20Clients(self.models)
+            if recipe.compiled
+            else fastkl.Clients(self.models, F.cross_entropy, batched=len(self.models) > 1)
+        ).backward
+        loop = TrainingLoop(
+            batches, backward, self.optimizers, self.lr, warmup=recipe.warmup, check_losses=True
+        )
         for step in range(steps):
             try:
                 loop.step(step)
             except DivergenceError:
                 return
+            if self._averaging:
+                self._averaging.after_step(last=step + 1 == steps)
             yield step + 1
+
+    def _batches(self, steps: int) -> Batches:
+        indices = schedule.batch_indices(self._parts, steps, self._batch_size, self._seed)
+        pixels, crops = self.images.pixels, None
+        if self._recipe.augment:
+            crops = augmentation.draw(indices.shape, pixels.shape[2], pixels.shape[3], self._seed)
+        return Batches(pixels, self.images.labels, indices, pixels.device, crops=crops)
 
 
 @torch.no_grad()
