@@ -43,7 +43,7 @@ def objects_to_build() -> list[tuple[str, str, list[str]]]:
     ]
     objects = [
         (f"{kernel}_{name}", f"{kernel}.cpp", [*cxx, f"-DFASTKL_ISA={name}", *flags])
-        for kernel in ("step", "aggregate")
+        for kernel in ("step", "relay", "aggregate")
         for name, flags in instruction_sets().items()
     ]
     module = [*cxx, f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]

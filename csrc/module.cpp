@@ -22,11 +22,12 @@ namespace {
 struct InstructionSet {
   const char* name;
   bool (*run)(const KernelArgs&);
+  void (*add_up)(const SumArgs&);
   void (*sum_squares)(const Vectors&, double*, int);
   void (*weighted_sum)(const Sum&, int);
 };
 
-#define FASTKL_KERNELS(isa) {#isa, isa::run, isa::sum_squares, isa::weighted_sum}
+#define FASTKL_KERNELS(isa) {#isa, isa::run, isa::add_up, isa::sum_squares, isa::weighted_sum}
 
 // The widest comes last.
 std::vector<InstructionSet> instruction_sets() {
@@ -79,8 +80,9 @@ void step(const std::string& kernel, const Array<int64_t>& rows, const Array<int
           uintptr_t residual, const std::vector<GroupValues>& groups,
           const std::vector<uintptr_t>& state,
           const std::vector<std::tuple<uintptr_t, uintptr_t, double>>& received,
-          uintptr_t own_moment, uintptr_t outbox, uintptr_t outbox_moment, double loss_scale,
-          bool overflow, int threads) {
+          uintptr_t own_moment, uintptr_t outbox, uintptr_t outbox_moment,
+          const std::tuple<uintptr_t, uintptr_t, int>& sum, double loss_scale, bool overflow,
+          int threads) {
   if (state.size() > kMostStateVectors) throw std::invalid_argument("too many state vectors");
   const size_t element_size = bfloat16_messages ? 2 : state_dtype == kFloat64 ? 8 : 4;
   std::vector<Neighbour> neighbours;
@@ -108,11 +110,30 @@ void step(const std::string& kernel, const Array<int64_t>& rows, const Array<int
   args.own_moment = pointer(own_moment);
   args.outbox = pointer(outbox);
   args.outbox_moment = pointer(outbox_moment);
+  args.sum_header = pointer(std::get<0>(sum));
+  args.sum_records = pointer(std::get<1>(sum));
+  args.sum_bits = std::get<2>(sum);
   args.loss_scale = loss_scale;
   args.overflow = overflow;
   args.threads = threads;
   py::gil_scoped_release release;
   if (!chosen.run(args)) throw std::invalid_argument("there is no kernel named " + kernel);
+}
+
+void add_up(const Array<int64_t>& rows, const Array<int64_t>& addresses,
+            const Array<int64_t>& strides, int state_dtype, int bits,
+            const std::vector<double>& weights, uintptr_t unsent, uintptr_t second_moment,
+            uintptr_t header, double mark, const std::vector<uintptr_t>& received, uintptr_t out,
+            uintptr_t squares, int64_t begin, int64_t end, int threads) {
+  std::vector<const char*> children;
+  for (uintptr_t address : received) children.push_back(pointer(address));
+  const SumArgs args{records<Row>(rows), records<Addresses>(addresses), rows.shape(0),
+                     strides.data(), weights.empty() ? nullptr : weights.data(),
+                     static_cast<DType>(state_dtype), bits, pointer(unsent), pointer(second_moment),
+                     pointer(header), mark, children.data(), int64_t(children.size()), pointer(out),
+                     pointer(squares), begin, end, threads};
+  py::gil_scoped_release release;
+  chosen.add_up(args);
 }
 
 // Where the table of row addresses is, the rows' count and length, and whether they are float64.
@@ -160,6 +181,7 @@ const char* weighted_sum(const Sum&, int device, void*) { return unavailable_rea
 
 PYBIND11_MODULE(_C, module) {
   module.def("step", &step);
+  module.def("add_up", &add_up);
   py::class_<Guard>(module, "Guard")
       .def(py::init<py::capsule, py::handle, std::vector<Guard::Objects>, Guard::Items,
                     const Guard::Entries&, const Guard::Objects&, const Guard::Objects&,

@@ -10,7 +10,7 @@ namespace fastkl::FASTKL_ISA::rules {
   template <class L, class T, class V = typename L::V> \
   static FASTKL_INLINE void apply(L& lanes, const Scalars<T>& s)
 
-struct Rule { static constexpr bool kReadsOwnMoment = false; };
+struct Rule { static constexpr bool kReadsOwnMoment = false, kTakesSums = false; };
 struct ReadsGradient : Rule { static constexpr bool kGradient = true; };
 struct IgnoresGradient : Rule { static constexpr bool kGradient = false; };
 
@@ -24,6 +24,7 @@ enum class Geometry { kEuclidean, kExpectation, kNatural };
 
 template <Geometry kGeometry>
 struct Adam : ReadsGradient {
+  static constexpr bool kTakesSums = kGeometry == Geometry::kEuclidean;
   FASTKL_APPLY {
     V m = lanes.get(0), v = lanes.get(1);
     if (kGeometry == Geometry::kEuclidean || !lanes.has_moments()) {

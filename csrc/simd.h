@@ -106,6 +106,17 @@ FASTKL_INLINE void finish_stores_past_cache() {
 #endif
 }
 
+// Of words that fit 16 bits.
+FASTKL_INLINE Halves to_halves(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i wide = bits<__m256i>(words);
+  return bits<Halves>(
+      _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+#else
+  return __builtin_convertvector(words, Halves);
+#endif
+}
+
 struct BFloat16 {
   static FASTKL_INLINE Floats round(Floats value) {
     const Words word = bits<Words>(value);
@@ -122,14 +133,7 @@ struct BFloat16 {
 #endif
   }
   static FASTKL_INLINE Halves narrow(Floats value) {
-    const Words kept = bits<Words>(round(value)) >> 16;
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    const __m256i wide = bits<__m256i>(kept);
-    return bits<Halves>(
-        _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
-#else
-    return __builtin_convertvector(kept, Halves);
-#endif
+    return to_halves(bits<Words>(round(value)) >> 16);
   }
 };
 

@@ -19,6 +19,13 @@ struct Span {
 
 FASTKL_INLINE int size_of(DType dtype) { return dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2; }
 
+template <class T> constexpr DType kDType = sizeof(T) == 8 ? kFloat64 : kFloat32;
+
+// Whether a tensor can be used where it lies, as an array of `wanted`.
+FASTKL_INLINE bool dense(const char* data, DType dtype, int64_t strides, DType wanted) {
+  return dtype == wanted && !strides && reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0;
+}
+
 // Calls visit(position in the tile, position in memory) for each element.
 template <class Visit>
 FASTKL_INLINE void for_each_element(const Span& span, Visit visit) {

@@ -1,29 +1,22 @@
 // The driver: shares the flat range out to threads, and feeds each rule whole SIMD vectors.
 #include <cstring>
 
+#include "codec.h"
 #include "prefetch.h"
 #include "rules.h"
-#include "staging.h"
-
-#if defined(_OPENMP)
-#include <omp.h>
-#endif
+#include "threads.h"
 
 // No standard container or algorithm here: the linker would merge its copies across
 // instruction sets, and could keep the one that a processor can't run.
 namespace fastkl::FASTKL_ISA {
 namespace {
 
-constexpr int64_t kElementsPerThread = 1 << 13;
-constexpr int64_t kPastCacheFrom = 1 << 20;
 // Messages are gathered in cache and written this many elements at a time.
-constexpr int kBurst = 64;
+constexpr int kBurst = kBlock;
 // Measured: narrower vectors need more of them to hide a division, and past four they spill.
 constexpr int kSideBySide = kVectorBytes == 32 ? 4 : 2;
 // Bounds a run, so that its count fits an int.
 constexpr int64_t kLongestRun = 1 << 20;
-
-template <class T> constexpr DType kDType = sizeof(T) == 8 ? kFloat64 : kFloat32;
 
 template <class Rule, class T, class Format>
 class Driver {
@@ -37,15 +30,8 @@ class Driver {
   }
 
   void run() {
-    const int threads = max<int64_t>(1, min<int64_t>(args.threads, size / kElementsPerThread));
-    bool finite = true;
-#if defined(_OPENMP)
-#pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : finite)
-    finite = run_share(omp_get_thread_num(), omp_get_num_threads());
-#else
-    (void)threads;
-    finite = run_share(0, 1);
-#endif
+    const bool finite =
+        in_shares(size, args.threads, [&](int64_t begin, int64_t end) { return run_share(begin, end); });
     if (!finite) {
       const auto one = Format::narrow(Vector<T>{} + 1);
       std::memcpy(args.outbox, &one, sizeof(Stored));
@@ -67,14 +53,41 @@ class Driver {
     T* residual;    // null unless x and g are bfloat16
     int64_t first;
     int count;
+    // In place of g: a relayed sum's values, or its records, which are decoded a burst at a time.
+    const T* sum = nullptr;
+    const char* records = nullptr;
   };
 
-  bool has_grad(int64_t r) const { return args.addresses[r].grad && !args.overflow; }
+  static constexpr bool kTakesSums = Rule::kTakesSums && sizeof(Stored) == sizeof(T);
+  static constexpr bool kTakesCodes = kTakesSums && kDType<T> == kFloat32;
+
+  bool has_grad(int64_t r) const {
+    const T* header = reinterpret_cast<const T*>(args.sum_header);
+    return !args.overflow && (header ? header[kPresent + r] != 0 : args.addresses[r].grad != nullptr);
+  }
+
+  const float* second_moment(const Row& row, int64_t first) const {
+    return reinterpret_cast<const float*>(args.state[1]) + row.state_offset + first;
+  }
+
+  // A row's last block may take two runs. It is decoded once, before its second moment changes.
+  void read_sum(const Row& row, Run& run, T* last_block) const {
+    const int64_t at = row.message_offset + run.first;
+    if (!args.sum_bits) {
+      run.sum = reinterpret_cast<const T*>(args.sum_records) + at;
+    } else if constexpr (kTakesCodes) {
+      const char* record = args.sum_records + at / kBlock * record_bytes(args.sum_bits);
+      if (run.count >= kBlock) {
+        run.records = record;
+        return;
+      }
+      if (at % kBlock == 0) decode(args.sum_bits, record, second_moment(row, run.first), last_block);
+      run.sum = last_block + at % kBlock;
+    }
+  }
 
   // Returns whether all that it published was finite.
-  bool run_share(int thread, int threads) {
-    const int64_t share = (size / threads / kTile + 1) * kTile;
-    const int64_t begin = thread * share, end = begin + share;
+  bool run_share(int64_t begin, int64_t end) {
     bool finite = true;
     // Scalars cost five powers, and one row's nearly always serve the next.
     Scalars<T> scalars{};
@@ -97,18 +110,13 @@ class Driver {
       }
       finite &= run_row(row, args.addresses[r], scalars, first, last);
     }
-    finish_stores_past_cache();
     return finite;
-  }
-
-  static bool dense(const char* data, DType dtype, int64_t strides, DType wanted) {
-    return dtype == wanted && !strides && reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0;
   }
 
   // Tensors are used where they lie if they can be. The rest, and tails, go through a tile.
   bool run_row(const Row& row, const Addresses& at, const Scalars<T>& scalars, int64_t first,
                int64_t last) {
-    const bool reads_gradient = Rule::kGradient && scalars.has_grad;
+    const bool reads_gradient = Rule::kGradient && scalars.has_grad && !args.sum_header;
     const auto x_is = [&](DType dtype) {
       return !row.frozen && dense(at.param, row.param_dtype, row.param_strides, dtype);
     };
@@ -140,6 +148,8 @@ class Driver {
       } else if (reads_gradient) {
         gather<T>(span(at.grad, row.grad_dtype, row.grad_strides, first, count), g_tile, nullptr);
         run.g = g_tile;
+      } else if (kTakesSums && scalars.has_grad) {
+        read_sum(row, run, g_tile);
       }
       finite &= count % kBurst ? apply<1>(row, at, scalars, run)
                                : apply<kSideBySide>(row, at, scalars, run);
@@ -158,6 +168,7 @@ class Driver {
     const int64_t later = staged * kTile;
     next.follow(at.param, size_of(row.param_dtype), run.first + later);
     if (run.g) next.follow(at.grad, size_of(row.grad_dtype), run.first + later);
+    next.follow(run.sum, sizeof(T), 0);
     if (size_of(row.param_dtype) == 2) next.follow(args.residual, sizeof(T), in_state + later);
     for (const char* vector : args.state) next.follow(vector, sizeof(T), in_state);
     if (Rule::kReadsOwnMoment) next.follow(args.own_moment, sizeof(Stored), in_message);
@@ -198,6 +209,15 @@ class Driver {
     bool finite = true;
     for (int start = 0; start < run.count; start += kBurst) {
       const int length = min(kBurst, run.count - start);
+      [[maybe_unused]] alignas(64) T decoded[kBlock];
+      const T* sum = kTakesSums && run.sum ? run.sum + start : nullptr;
+      if constexpr (kTakesCodes && N > 1) {
+        if (run.records) {
+          const char* record = run.records + start / kBlock * record_bytes(args.sum_bits);
+          decode(args.sum_bits, record, second_moment(row, run.first + start), decoded);
+          sum = decoded;
+        }
+      }
       for (int i = start; i < start + length; i += N * kLanes<T>) {
         lanes.at = i;
         if (N > 1 && i % 16 == 0) next.ahead_of<N * kLanes<T>>(i);
@@ -213,6 +233,7 @@ class Driver {
           lanes.x = V::at(static_cast<T*>(run.x) + i);
           if (run.g) lanes.g = V::at(static_cast<const T*>(run.g) + i) * scalars.grad_scale;
         }
+        if (sum) lanes.g = V::at(sum + (i - start)) * scalars.grad_scale;
         Rule::apply(lanes, scalars);
         if constexpr (kMayBeHalves) {
           if (run.residual) store_bfloat16(run.x, i, run.residual, lanes.x);

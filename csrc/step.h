@@ -11,6 +11,10 @@ enum DType : int64_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kHeader = 32;
 
+// And these, fastkl/sums.py.
+constexpr int kBlock = 64;
+constexpr int kNotFinite = 0, kPresent = 2;
+
 constexpr int kMostStateVectors = 5;
 // Each dimension in the strides has at least two elements, and a count fits 63 bits.
 constexpr int kMostDimensions = 64;
@@ -56,14 +60,41 @@ struct KernelArgs {
   const char* own_moment;  // null unless the neighbours' messages hold a moment
   char* outbox;
   char* outbox_moment;
+  // RelayAdam's sum, which stands in for the gradients unless `sum_header` is null.
+  const char *sum_header, *sum_records;
+  int sum_bits;
   double loss_scale;
   bool overflow;
   int threads;
 };
 
-// Each returns false if it knows no such kernel. step.cpp is compiled once for each.
-namespace baseline { bool run(const KernelArgs& args); }
-namespace avx2 { bool run(const KernelArgs& args); }
-namespace avx512 { bool run(const KernelArgs& args); }
+// fastkl.ops.SumArgs.
+struct SumArgs {
+  const Row* rows;
+  const Addresses* addresses;
+  int64_t row_count;
+  const int64_t* strides;
+  const double* weights;  // of each group's gradients, or null to leave them out
+  DType state_dtype;
+  int bits;
+  char* unsent;  // null only if there is an `out` of exact numbers
+  const char* second_moment;
+  char* header;
+  double mark;
+  const char* const* received;
+  int64_t children;
+  char* out;
+  char* squares;
+  int64_t begin, end;
+  int threads;
+};
+
+// The kernels are compiled once for each instruction set. `run` returns false for an unknown name.
+#define FASTKL_DECLARE(isa) \
+  namespace isa { bool run(const KernelArgs& args); void add_up(const SumArgs& args); }
+FASTKL_DECLARE(baseline)
+FASTKL_DECLARE(avx2)
+FASTKL_DECLARE(avx512)
+#undef FASTKL_DECLARE
 
 }  // namespace fastkl

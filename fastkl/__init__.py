@@ -7,7 +7,16 @@ from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
 from fastkl.comm import DivergenceError, Peer, PeerError, connect, simulate
 from fastkl.consensus import average, average_buffers, consensus_error
-from fastkl.optim import QGM, SGP, CorrectedAdam, EuclideanAdam, GossipSGD, GradientTracking, KLAdam
+from fastkl.optim import (
+    QGM,
+    SGP,
+    CorrectedAdam,
+    EuclideanAdam,
+    GossipSGD,
+    GradientTracking,
+    KLAdam,
+    RelayAdam,
+)
 
 __version__ = version("fastkl")
 
@@ -24,6 +33,7 @@ __all__ = [
     "KLAdam",
     "Peer",
     "PeerError",
+    "RelayAdam",
     "average",
     "average_buffers",
     "connect",

@@ -35,7 +35,13 @@ def memory_order(tensor: Tensor) -> Order:
 class Layout:
     """The places of some of a model's parameters. One whose order is None is left out."""
 
-    def __init__(self, shapes: Iterable[Sequence[int]], orders: Iterable[Order | None]) -> None:
+    def __init__(
+        self,
+        shapes: Iterable[Sequence[int]],
+        orders: Iterable[Order | None],
+        alignment: int = ALIGNMENT,
+    ) -> None:
+        self.alignment = alignment
         self.shapes, self.orders = tuple(map(tuple, shapes)), tuple(orders)
         self.offsets: dict[int, int] = {}
         """Of each parameter that it holds, by index."""
@@ -43,18 +49,23 @@ class Layout:
         for index, (shape, order) in enumerate(zip(self.shapes, self.orders, strict=True)):
             if order is not None:
                 self.offsets[index] = self.size
-                self.size += -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT
+                self.size += -(-math.prod(shape) // alignment) * alignment
         self.members = frozenset(self.offsets)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and (
-            (self.shapes, self.orders) == (other.shapes, other.orders)
+            (self.shapes, self.orders, self.size) == (other.shapes, other.orders, other.size)
         )
 
     def only(self, members: Collection[int]) -> "Layout":
         """The same orders, for fewer parameters."""
         orders = (order if index in members else None for index, order in enumerate(self.orders))
-        return Layout(self.shapes, orders)
+        return Layout(self.shapes, orders, self.alignment)
+
+    def span(self, index: int) -> range:
+        """Parameter `index`'s places in a flat buffer, with the padding that follows them."""
+        start, count = self.offsets[index], math.prod(self.shapes[index])
+        return range(start, start + count + -count % self.alignment)
 
     def view(self, buffer: Tensor, index: int) -> Tensor:
         """Parameter `index`'s part of a flat buffer, in the parameter's shape."""

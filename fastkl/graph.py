@@ -11,6 +11,7 @@ import torch
 
 from fastkl.checks import abridged
 from fastkl.spectrum import largest_eigenvalue
+from fastkl.tree import SpanningTree
 
 TOLERANCE = 1e-6
 """How far from 1 a sum of weights may be: a float32 matrix must pass."""
@@ -218,6 +219,11 @@ class Graph:
         mix = self.links().mix
         slowest = largest_eigenvalue(lambda v: (v + mix(v)) / 2 - v.mean(), self.size)
         return 2 * (1 - slowest), 2 * largest_eigenvalue(lambda v: (v - mix(v)) / 2, self.size)
+
+    @cached_property
+    def spanning_tree(self) -> SpanningTree:
+        """The tree along which RelayAdam sums. Its `depth` is the hops to the farthest client."""
+        return SpanningTree.shallowest([self.neighbours(client) for client in range(self.size)])
 
     @cached_property
     def digest(self) -> str:

@@ -15,6 +15,7 @@ OPTIMIZERS = {
     "sgp": fastkl.SGP,
     "tracking": fastkl.GradientTracking,
     "qgm": fastkl.QGM,
+    "relay": fastkl.RelayAdam,
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastkl.comm.envelope import Envelope, Exchange
-from fastkl.comm.errors import PeerError, restated
+from fastkl.comm.errors import PeerError, out_of_step, restated
 from fastkl.comm.transport import streams
 from fastkl.comm.transport.link import Arrival, Link
 from fastkl.comm.transport.link_set import LinkSet
@@ -90,12 +90,7 @@ class Delivery:
             arrival = link.take_envelope()
             if (arrival.header.epoch, arrival.header.exchange) == (self.epoch, exchange):
                 return arrival
-        raise PeerError(
-            f"client {link.member} is out of step: it has gone on to something else while client "
-            f"{self._rank} still trains. All must take the same number of steps, as "
-            "peer.batches(loader) ensures, and call average() together",
-            link.member,
-        )
+        raise out_of_step(self._rank, link.member)
 
     def _flush(self, link: Link, in_flight: int, start: float) -> None:
         self._links.wait(

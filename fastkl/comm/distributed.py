@@ -16,11 +16,13 @@ from fastkl.comm.delivery import Delivery, NcclDelivery, Received
 from fastkl.comm.envelope import Envelope, Exchange
 from fastkl.comm.errors import PeerError, restated
 from fastkl.comm.peer import Counts, OnFailure, Peer, RunConfig, checked_graph, require_same_config
+from fastkl.comm.reduction import Digests, Reduction, checksum, require_same_digests
 from fastkl.comm.transport import nccl
 from fastkl.comm.transport.channel import Transport, checked_transport
 from fastkl.comm.transport.frames import Kind, encode
 from fastkl.comm.transport.gloo import GlooTransport
 from fastkl.comm.transport.link_set import LinkSet
+from fastkl.comm.tree_transfer import TreeTransfer
 from fastkl.consensus import Model, named_tensors
 from fastkl.graph import Graph
 
@@ -145,6 +147,8 @@ class DistributedPeer(Peer):
         self._restarted = True
         self._deferred: tuple[Exchange, Envelope] | None = None
         """A checkpoint's envelope, held back until all clients are known to have restarted."""
+        self._transfer: TreeTransfer | None = None
+        """A relayed sum that is under way."""
         self._failure: BaseException | None = None
         self._closed = False
         atexit.register(self.close)
@@ -188,14 +192,19 @@ class DistributedPeer(Peer):
     def sync_initial_weights(self, params: Sequence[Tensor]) -> None:
         if self._copies_weights:
             with self._failing_together():
-                tree = self._tree_for("the optimizer's constructor", params)
-                own = _flattened(params)
-                first = self._collectives.broadcast(tree, own, own)
-                if first is None:
-                    raise PeerError("a client was lost while the initial weights were copied")
+                first = self._first_clients("the optimizer's constructor", params)
             _unflatten(first, params)
 
+    def _first_clients(self, topic: str, tensors: Sequence[Tensor]) -> Tensor:
+        own = _flattened(tensors)
+        first = self._collectives.broadcast(self._tree_for(topic, tensors), own, own)
+        if first is None:
+            raise PeerError(f"a client was lost while weights were copied in {topic}")
+        return first
+
     def restart(self) -> None:
+        if self._transfer is not None and self._failure is None:
+            self._stop(RuntimeError("it started over between a backward pass and its step"))
         self._restarted, self._deferred = True, None
         for link in self._links.values():
             link.release()
@@ -222,6 +231,11 @@ class DistributedPeer(Peer):
         with self._failing_together():
             return self._collectives.gather_neighbours(read(self.user))
 
+    def ask_first(self, read: Callable[[Any], Any]) -> Any:
+        with self._failing_together():
+            own = None if self.rank else read(self.user)
+            return self._collectives.gather("its first step", own)[0]
+
     def require_ready(self) -> None:
         if self._failure is not None:
             rank = getattr(self._failure, "rank", None)
@@ -243,6 +257,40 @@ class DistributedPeer(Peer):
 
     def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         proceed()
+
+    def relay(self, reduction: Reduction) -> None:
+        try:
+            with self._failing_together():
+                if reduction.compares:
+                    self._make_equal(reduction)
+                total = self._transfer_of(reduction).finish()
+        except BaseException:
+            reduction.abandon()
+            raise
+        self._transfer = None
+        logger.debug("client %d has the sum of round %d", self.rank, reduction.round)
+        reduction.apply(total)
+
+    def relay_early(
+        self, reduction: Reduction, finished_from: int, before_adding: Callable[[], object]
+    ) -> None:
+        with self._failing_together():
+            self._transfer_of(reduction).advance(finished_from, before_adding)
+
+    def _transfer_of(self, reduction: Reduction) -> TreeTransfer:
+        if self._transfer is None:
+            tree, epoch = self.graph.spanning_tree, self._delivery.epoch
+            self._transfer = TreeTransfer(self.rank, tree, self._links, epoch, reduction)
+        return self._transfer
+
+    def _make_equal(self, reduction: Reduction) -> None:
+        tensors, topic = reduction.replicated(), f"round {reduction.round}"
+        found = self._collectives.gather(topic, [checksum(tensors), *reduction.digests])
+        for other, (_, *digests) in found.items():
+            require_same_digests(self.rank, reduction.digests, other, Digests(*digests))
+        if any(entry[0] != found[0][0] for entry in found.values()):
+            parts = self._first_clients(topic, tensors).split([t.numel() for t in tensors])
+            reduction.adopt([p.view(t.shape) for p, t in zip(parts, tensors, strict=True)])
 
     def receive(
         self, exchange: Exchange, own: Envelope

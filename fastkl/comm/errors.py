@@ -35,3 +35,12 @@ def restated(error: BaseException, message: str, rank: int | None) -> PeerError:
     new = (DivergenceError if isinstance(error, DivergenceError) else PeerError)(message, rank)
     new.__cause__ = error
     return new
+
+
+def out_of_step(rank: int, other: int) -> PeerError:
+    return PeerError(
+        f"client {other} is out of step: it has gone on to something else while client "
+        f"{rank} still trains. All must take the same number of steps, as "
+        "peer.batches(loader) ensures, and call average() together",
+        other,
+    )

@@ -13,6 +13,7 @@ from fastkl import checks
 from fastkl.checks import abridged
 from fastkl.comm.envelope import Envelope, Exchange
 from fastkl.comm.errors import DivergenceError, PeerError
+from fastkl.comm.reduction import Reduction
 from fastkl.consensus import Model
 from fastkl.graph import Graph
 
@@ -197,6 +198,17 @@ class Peer(ABC):
         """
 
     @abstractmethod
+    def ask_first(self, read: Callable[[Any], Any]) -> Any:
+        """Reads a value at client 0. Every client calls it right after `check_consistent`.
+
+        Args:
+            read: Takes a peer's `user`, and returns a JSON value.
+
+        Returns:
+            The value. In a simulation it is None if client 0 has no optimizer yet.
+        """
+
+    @abstractmethod
     def require_ready(self) -> None:
         """Checks that this client may take a step now.
 
@@ -223,6 +235,32 @@ class Peer(ABC):
         Args:
             exchange: An exchange for which `send` has been called.
             proceed: The rest of the step.
+        """
+
+    @abstractmethod
+    def relay(self, reduction: Reduction) -> None:
+        """Sums along the graph's spanning tree, and has every client step on the total.
+
+        In a simulation that happens once all clients have called it.
+
+        Args:
+            reduction: This client's part in the round.
+
+        Raises:
+            PeerError: A client has failed or is out of step, or the total is not finite.
+            ValueError: The clients differ in what they train, or in a hyperparameter.
+        """
+
+    @abstractmethod
+    def relay_early(
+        self, reduction: Reduction, finished_from: int, before_adding: Callable[[], object]
+    ) -> None:
+        """Does what it can of `relay` during a backward pass, without waiting.
+
+        Args:
+            reduction: This client's part in the round, which `relay` is given later.
+            finished_from: The place in the sum from which on the gradients are finished.
+            before_adding: Is called before each chunk is added.
         """
 
     @abstractmethod

@@ -11,6 +11,7 @@ from fastkl import checks
 from fastkl.comm.envelope import Envelope, Exchange
 from fastkl.comm.errors import PeerError
 from fastkl.comm.peer import Counts, OnFailure, Peer, RunConfig, checked_graph, require_same_config
+from fastkl.comm.reduction import Reduction, require_same_digests, sum_in_process
 from fastkl.consensus import Model
 from fastkl.graph import Graph
 
@@ -69,6 +70,7 @@ class _Network:
         self.envelopes: list[dict[Exchange, Envelope]] = [{} for _ in range(size)]
         self.run_configs: dict[int, dict[int, RunConfig]] = defaultdict(dict)
         self.waiting: dict[Exchange, dict[int, Callable[[], None]]] = defaultdict(dict)
+        self.reductions: dict[int, Reduction] = {}
         self.lengths: dict[int, int] = {}
         self.peers: dict[int, Peer] = {}
         self.dead: set[int] = set()
@@ -133,6 +135,7 @@ class SimulatedPeer(Peer):
     def restart(self) -> None:
         network = self._network
         network.envelopes[self.rank].clear()
+        network.reductions.pop(self.rank, None)
         network.complete = None
         for checked in network.run_configs.values():
             checked.pop(self.rank, None)
@@ -165,6 +168,10 @@ class SimulatedPeer(Peer):
         peers = (self._network.peers.get(j) for j in self.graph.neighbours(self.rank))
         return {peer.rank: read(peer.user) for peer in peers if peer and peer.user is not None}
 
+    def ask_first(self, read: Callable[[Any], Any]) -> Any:
+        user = self._network.peers[0].user
+        return None if user is None else read(user)
+
     def require_ready(self) -> None:
         if self.rank in self._network.dead:
             raise PeerError(f"client {self.rank} was killed, and can't step", self.rank)
@@ -182,6 +189,38 @@ class SimulatedPeer(Peer):
     def when_sent(self, exchange: Exchange, proceed: Callable[[], None]) -> None:
         self._network.waiting[exchange][self.rank] = proceed
         self._network.release(exchange)
+
+    def relay(self, reduction: Reduction) -> None:
+        reductions = self._network.reductions
+        other = next(iter(reductions), None)
+        if other is not None and reductions[other].round == reduction.round:
+            require_same_digests(self.rank, reduction.digests, other, reductions[other].digests)
+        reduction.hold()
+        reductions[self.rank] = reduction
+        self.when_sent(Exchange(reduction.round), self._sum_for_all)
+
+    def relay_early(
+        self, reduction: Reduction, finished_from: int, before_adding: Callable[[], object]
+    ) -> None:
+        pass  # There is no transfer to hide.
+
+    def _sum_for_all(self) -> None:
+        """The first client to proceed does the work of all."""
+        network, tree = self._network, self.graph.spanning_tree
+        reductions = [reduction for _, reduction in sorted(network.reductions.items())]
+        network.reductions.clear()
+        if not reductions:
+            return
+        failures = [PeerError(f"client {j} is dead", j) for j in sorted(network.dead)] + [
+            PeerError(f"the link to client {j} is cut", j)
+            for i, j in sorted(network.cut)
+            if tree.parents[j] == i
+        ]
+        if failures:
+            for reduction in reductions:
+                reduction.abandon()
+            raise failures[0]
+        sum_in_process(tree, reductions)
 
     def _receive(
         self, exchange: Exchange, senders: Sequence[int]

@@ -3,7 +3,7 @@
 from fastkl.ops.aggregate.noise import Noise
 from fastkl.ops.backends import Aggregator, Backend, select_aggregator, select_backend
 from fastkl.ops.step import reference_rules
-from fastkl.ops.step.args import Inbox, KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.args import Inbox, KernelArgs, ParamSet, StateVectors, SumArgs
 from fastkl.ops.step.phase import GroupScalars, NeighbourMessage, Phase, RuleContext
 from fastkl.ops.step.prepared import PreparedStep
 from fastkl.ops.step.table import DTYPES
@@ -22,6 +22,7 @@ __all__ = [
     "PreparedStep",
     "RuleContext",
     "StateVectors",
+    "SumArgs",
     "reference_rules",
     "select_aggregator",
     "select_backend",

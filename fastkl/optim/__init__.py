@@ -8,6 +8,7 @@ from fastkl.optim.gossip_sgd import GossipSGD, MomentumOptimizer
 from fastkl.optim.gradient_tracking import GradientTracking
 from fastkl.optim.kl_adam import KLAdam
 from fastkl.optim.qgm import QGM
+from fastkl.optim.relay_adam import RelayAdam
 from fastkl.optim.sgp import SGP
 
 __all__ = [
@@ -22,5 +23,6 @@ __all__ = [
     "MomentumOptimizer",
     "NeighbourMessage",
     "Phase",
+    "RelayAdam",
     "RuleContext",
 ]

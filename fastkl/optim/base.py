@@ -16,8 +16,9 @@ from fastkl.messages import MessageFormat
 from fastkl.ops import GroupScalars, KernelArgs, ParamSet, Phase, PreparedStep, select_backend
 from fastkl.optim.engine import checkpoint, docstrings, hyperparameters, phases
 from fastkl.optim.engine.flat_state import FlatState
-from fastkl.optim.engine.gossip import Gossip, GossipState
+from fastkl.optim.engine.gossip import Gossip
 from fastkl.optim.engine.params import check_storage, check_tensor, checked_params
+from fastkl.optim.engine.rounds import ResumeState, Rounds
 from fastkl.optim.engine.runner import StepRunner
 
 logger = logging.getLogger(__name__)
@@ -72,26 +73,21 @@ class GossipOptimizer(torch.optim.Optimizer):
         self._requested_backend = self._backend_for_rule(backend)
         defaults = {**defaults, "maximize": maximize}
         hyperparameters.check(defaults)
-        self._gossip: Gossip | None = None
-        self._grad_weight = 1.0
-        if peer is not None:
-            self._gossip = Gossip(
-                peer,
-                self._validate_peer(peer),
-                self.gossip_every,
-                sends_moment=any(phase.moment for phase in self.phases),
-                holds_moment=self._holds_moment,
-            )
-            self._grad_weight = self._gradient_weight(peer)
+        self._rounds: Rounds | None = None if peer is None else self._join(peer)
+        self._grad_weight = 1.0 if peer is None else self._gradient_weight(peer)
         self._flat_state: FlatState | None = None
         self._prepared: PreparedStep | None = None
         self._constructed = False
         super().__init__(params, defaults)
         self._constructed = True
         checked = self._refresh()
-        if self._gossip is not None:
-            self._gossip.begin(GossipState())
-            self._gossip.peer.sync_initial_weights(checked.params)
+        if peer is not None:
+            self._begin(ResumeState())
+            peer.sync_initial_weights(checked.params)
+
+    @property
+    def _gossip(self) -> Gossip | None:
+        return self._rounds if isinstance(self._rounds, Gossip) else None
 
     def _backend_for_rule(self, backend: str) -> str:
         if all(phase.kernel for phase in self.phases):
@@ -103,6 +99,24 @@ class GossipOptimizer(torch.optim.Optimizer):
         return "reference" if backend == "auto" else backend
 
     # What a built-in rule may override. A new rule needs none of these.
+
+    def _join(self, peer: Peer) -> Rounds:
+        graph, sends_moment = self._validate_peer(peer), any(phase.moment for phase in self.phases)
+        return Gossip(
+            peer,
+            graph,
+            self.gossip_every,
+            sends_moment=sends_moment,
+            holds_moment=self._holds_moment,
+        )
+
+    def _begin(self, state: ResumeState) -> None:
+        if self._rounds is not None:
+            self._rounds.begin(state)
+
+    def _network_state_names(self) -> Sequence[str]:
+        """State beside the phases', which only an optimizer with a peer has."""
+        return ()
 
     def _validate_peer(self, peer: Peer) -> Graph:
         """Refuses a network that the rule can't serve, and returns the graph to mix with."""
@@ -152,7 +166,7 @@ class GossipOptimizer(torch.optim.Optimizer):
     @property
     def bytes_sent(self) -> int:
         """The size of every message so far, once for each neighbour that it went to."""
-        return 0 if self._gossip is None else self._gossip.progress.bytes_sent
+        return 0 if self._rounds is None else self._rounds.progress.bytes_sent
 
     @property
     def state_bytes(self) -> int:
@@ -164,12 +178,12 @@ class GossipOptimizer(torch.optim.Optimizer):
     @property
     def steps(self) -> int:
         """Steps taken in the network, those before a checkpoint included. Alone it is 0."""
-        return 0 if self._gossip is None else self._gossip.progress.steps
+        return 0 if self._rounds is None else self._rounds.progress.steps
 
     @property
     def resumable(self) -> bool:
         """False once an error has made a step end without one of its messages."""
-        return self._gossip is None or self._gossip.resumable
+        return self._rounds is None or self._rounds.resumable
 
     # Stepping.
 
@@ -196,26 +210,37 @@ class GossipOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        gossip, prepared = self._gossip, self._prepared
-        if gossip is not None:
-            gossip.require_ready()
+        if self._rounds is None:
+            self._step_alone(self._current_step())
+        else:
+            self._step_in_network(self._current_step())
+        return loss
+
+    def _current_step(self) -> PreparedStep:
+        rounds, prepared = self._rounds, self._prepared
+        if rounds is not None:
+            rounds.require_ready()
         if (
             prepared is None
-            or (gossip is not None and not gossip.prepared)
+            or (rounds is not None and not rounds.prepared)
             or not prepared.holds(self.param_groups, self.state)
         ):
             prepared = self._prepare()
-        if gossip is None:
-            for args in self._passes(prepared.params, self._phases_of_step(False)):
-                prepared.run(args)
-            return loss
+        return prepared
+
+    def _step_alone(self, prepared: PreparedStep) -> None:
+        for args in self._passes(prepared.params, self._phases_of_step(False)):
+            prepared.run(args)
+
+    def _step_in_network(self, prepared: PreparedStep) -> None:
+        gossip = self._gossip
+        assert gossip is not None
         communicates = gossip.next_step_communicates
         with_moment = communicates and self._moment_is_due(gossip)
         passes = self._passes(prepared.params, self._phases_of_step(communicates))
         StepRunner(
             gossip, prepared, passes, with_moment, self._mixing_weights, self._state_is_current
         ).run()
-        return loss
 
     def _passes(self, params: ParamSet, step_phases: Sequence[Phase]) -> list[KernelArgs]:
         """A step's scalars are fixed now, because a scheduler may run before its last phase."""
@@ -236,14 +261,14 @@ class GossipOptimizer(torch.optim.Optimizer):
     def _prepare(self) -> PreparedStep:
         """The slow path: at the first step, and when the guard has seen a change."""
         self._prepared = None
-        params, gossip = self._refresh(), self._gossip
-        check_storage(params, range(len(params.params)) if gossip else params.trainable)
+        params, rounds = self._refresh(), self._rounds
+        check_storage(params, range(len(params.params)) if rounds else params.trainable)
         dtype = self._message_dtype(params)
-        if gossip is None:
+        if rounds is None:
             layout = params.layout.only(params.trainable)
             message_format = MessageFormat(layout, dtype, params.device)
         else:
-            message_format = gossip.prepare(params, dtype, self._run_config())
+            message_format = rounds.prepare(params, dtype, self._run_config())
             self._fit_state(params)
         assert self._flat_state is not None
         prepared = self._backend.prepare(params, self._flat_state.flat, message_format)
@@ -259,18 +284,22 @@ class GossipOptimizer(torch.optim.Optimizer):
         self._backend = select_backend(
             self._requested_backend, params.device if params.params else None
         )
+        if self._rounds is not None:
+            self._rounds.follow(params)
         self._fit_state(params)
-        if self._gossip is not None:
-            self._gossip.params = params.params
         return params
 
     def _fit_state(self, params: ParamSet) -> None:
-        needed, gossip, state = params.trainable, self._gossip, self._flat_state
-        if gossip is not None and state is not None:
+        needed, rounds, state = params.trainable, self._rounds, self._flat_state
+        if rounds is not None and state is not None:
             # In the middle of a round, freezing and unfreezing wait for the next step.
-            needed = state.flat.layout.members if gossip.awaiting_peers else needed | gossip.members
+            needed = state.flat.layout.members if rounds.awaiting_peers else needed | rounds.members
         if state is None or not state.serves(params, needed, self.state):
-            self._use(FlatState(phases.state_names(self.phases), params, needed, self.state))
+            self._use(FlatState(self._state_names(), params, needed, self.state))
+
+    def _state_names(self) -> list[str]:
+        extra = () if self.peer is None else self._network_state_names()
+        return [*phases.state_names(self.phases), *extra]
 
     def _use(self, state: FlatState) -> None:
         self._flat_state, self._prepared = state, None
@@ -319,7 +348,7 @@ class GossipOptimizer(torch.optim.Optimizer):
         params = self._refresh()
         return checkpoint.Owner(
             type(self).__name__, self._run_config(), self.defaults, self._check_group,
-            self.param_groups, params, phases.state_names(self.phases), self._gossip,
+            self.param_groups, params, self._state_names(), self._rounds,
             self._message_dtype(params), self.phases[0].mixes is not None,
         )  # fmt: skip
 
@@ -333,7 +362,7 @@ class GossipOptimizer(torch.optim.Optimizer):
             RuntimeError: In a simulation, if other clients have yet to take this round's step.
         """
         owner = self._checkpoint_owner()
-        if self._gossip is not None and self._gossip.awaiting_peers:
+        if self._rounds is not None and self._rounds.awaiting_peers:
             raise RuntimeError("this client's round is half done: save once all have stepped")
 
         def complete(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
@@ -347,7 +376,8 @@ class GossipOptimizer(torch.optim.Optimizer):
         """Copies a checkpoint in. In a network, every client must load at the same point.
 
         Args:
-            state_dict: What `state_dict()` returned. KLAdam and EuclideanAdam also take AdamW's.
+            state_dict: What `state_dict()` returned. RelayAdam, KLAdam and EuclideanAdam also
+                take AdamW's.
 
         Raises:
             ValueError: If it is for another model, graph, client, algorithm or format version.
@@ -363,8 +393,7 @@ class GossipOptimizer(torch.optim.Optimizer):
 
         def install(_: Any) -> None:
             self._use(loaded[0].state)
-            if self._gossip is not None:
-                self._gossip.begin(loaded[0].gossip)
+            self._begin(loaded[0].resume)
 
         with (
             self.register_load_state_dict_pre_hook(verify),

@@ -17,6 +17,7 @@ class OptimizerChoice(NamedTuple):
 
 
 DECENTRALIZED = {
+    "RelayAdam": OptimizerChoice(fastkl.RelayAdam, 0.005),
     "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.01),
     "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01),
     "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01),

@@ -1,10 +1,11 @@
-"""The one kernel. It finds a block's tensors, sums over the neighbours, and applies a rule."""
+"""The step kernel. It finds a block's tensors, sums over the neighbours, and applies a rule."""
 
 from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
+from fastkl_kernels import codec
 from fastkl_kernels.memory import load, narrow, pointer, positions, rounded, widen
 from fastkl_kernels.neighbours import HEADER, sum_neighbours
 from fastkl_kernels.scalars import Scalars, load_scalars
@@ -32,6 +33,8 @@ def step_kernel(
     own_moment: Block,
     outbox: Block,
     outbox_moment: Block,
+    sum_header: Block,  # of RelayAdam's sum, which stands in for the gradients
+    sum_records: Block,
     loss_scale: Block,
     overflow: Block,
     RULE: tl.constexpr,
@@ -42,6 +45,7 @@ def step_kernel(
     PARAM_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     MESSAGE_DTYPE: tl.constexpr,
+    SUM_BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     number = tl.load(blocks + 2 * tl.program_id(0))
@@ -49,6 +53,8 @@ def step_kernel(
     row = load_row(rows, addresses, number)
 
     has_grad = row.grad != 0
+    if sum_header is not None:
+        has_grad = tl.load(sum_header + codec.PRESENT + number) != 0
     if overflow is not None:
         has_grad &= tl.load(overflow) == 0
     before = tl.load(steps + row.step)
@@ -63,8 +69,9 @@ def step_kernel(
         whole = start + tl.arange(0, BLOCK)
         _block(
             row, whole, whole, whole, None, s, state, residual,
-            neighbours, weights, degree, own_moment, outbox, outbox_moment,
+            neighbours, weights, degree, own_moment, outbox, outbox_moment, sum_records,
             RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
+            SUM_BITS,
         )  # fmt: skip
     else:
         # In pieces, or an address for every element would take the whole kernel's registers.
@@ -75,8 +82,9 @@ def step_kernel(
             in_grad = positions(strides, row.grad_strides, index)
             _block(
                 row, index, in_param, in_grad, index < row.length, s, state, residual,
-                neighbours, weights, degree, own_moment, outbox, outbox_moment,
+                neighbours, weights, degree, own_moment, outbox, outbox_moment, sum_records,
                 RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
+                SUM_BITS,
             )  # fmt: skip
             start += BLOCK // 4
 
@@ -104,6 +112,7 @@ def _block(
     own_moment: Block,
     outbox: Block,
     outbox_moment: Block,
+    sum_records: Block,
     RULE: tl.constexpr,
     TERMS: tl.constexpr,
     WRITTEN: tl.constexpr,
@@ -112,6 +121,7 @@ def _block(
     PARAM_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     MESSAGE_DTYPE: tl.constexpr,
+    SUM_BITS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = s.lr.dtype
     KAHAN: tl.constexpr = PARAM_DTYPE.primitive_bitwidth == 16
@@ -123,14 +133,16 @@ def _block(
         exact = x + load(residual + in_state, mask)
         # A residual that would round to another weight belongs to one since overwritten.
         x = tl.where(rounded(exact, PARAM_DTYPE) == x, exact, x)
-    g = tl.zeros_like(x)
-    if GRADIENT:  # noqa: SIM102 (one test is settled when compiling, the other when running)
-        if s.has_grad:
-            grad = pointer(row.grad, GRAD_DTYPE, mask is None) + in_grad
-            g = widen(load(grad, mask), DTYPE) * s.grad_scale
     values: Many = ()
     for k in tl.static_range(len(state)):
         values = values + (load(state[k] + in_state, mask),)  # noqa: RUF005 (Triton can't unpack)
+    g = tl.zeros_like(x)
+    if sum_records is not None:
+        g = codec.decode(sum_records, in_message, mask, values[1], SUM_BITS) * s.grad_scale
+    elif GRADIENT:  # noqa: SIM102 (one test is settled when compiling, the other when running)
+        if s.has_grad:
+            grad = pointer(row.grad, GRAD_DTYPE, mask is None) + in_grad
+            g = widen(load(grad, mask), DTYPE) * s.grad_scale
 
     own = rounded(values[0] if MIXES_STATE else x, MESSAGE_DTYPE)
     sums = sum_neighbours(

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastkl.comm.envelope import Exchange
 
 DTYPES = torch.uint8, torch.float32, torch.float64, torch.bfloat16
-_FORMAT = struct.Struct("<BqB?qqq??qBd")
+_FORMAT = struct.Struct("<BqB?qqq??qBdqqII")
 HEADER_BYTES = _FORMAT.size
 
 
@@ -25,10 +25,11 @@ class Kind(enum.IntEnum):
     LOST_EDGE = 3
     GOODBYE = 4  # the last frame, with the error that ended the sender's run, if any
     MANIFEST = 5  # of the envelopes that follow
+    CHUNK = 6  # part of a relayed sum
 
 
 class Header(NamedTuple):
-    """The start of a frame. Only an envelope uses the fields after `length`."""
+    """The start of a frame. Only envelopes and chunks use the fields after `length`."""
 
     kind: int
     length: int = 0
@@ -45,6 +46,11 @@ class Header(NamedTuple):
     moment_length: int = 0
     moment_dtype: int = 0
     mass: float = 0.0
+    offset: int = 0
+    """Where a chunk belongs in its message, which has `whole_length` bytes."""
+    whole_length: int = 0
+    model_digest: int = 0
+    step_digest: int = 0
 
     @property
     def exchange(self) -> Exchange:

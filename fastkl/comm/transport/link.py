@@ -36,7 +36,10 @@ _GRACE_SECONDS = 1.0
 
 
 class Arrival(NamedTuple):
-    """An envelope as it came off the channel. It has no vectors if they go through NCCL."""
+    """An envelope as it came off the channel, or the buffer that a chunk was put into.
+
+    An envelope has no vectors if they go through NCCL.
+    """
 
     header: Header
     vectors: list[Tensor]
@@ -62,6 +65,7 @@ class Link:
     ) -> None:
         self.member, self.name = member, name
         self.envelopes: deque[Arrival] = deque()
+        self.chunks: deque[Arrival] = deque()
         self.control_messages: deque[Tensor] = deque()
         self.lost_edges: deque[tuple[int, int]] = deque()
         self.last_received = time.monotonic()
@@ -81,6 +85,7 @@ class Link:
         self._moment_sent_in: int | None = None
         self._envelopes_held = 0
         self._in_use: Arrival | None = None
+        self._sum = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._spare: deque[Tensor] = deque(maxlen=_SPARE_BUFFERS)
         self._sender, self._receiver = (
             threading.Thread(target=loop, daemon=True, name=f"fastkl {verb} {name}")
@@ -94,7 +99,13 @@ class Link:
     def send(self, kind: Kind, payload: Tensor | None = None) -> None:
         """Queues any frame but an envelope. `payload` is bytes on the host."""
         vectors = [] if payload is None else [payload]
-        self._enqueue(Header(kind, sum(map(len, vectors))), vectors)
+        self.send_frame(Header(kind, sum(map(len, vectors))), vectors)
+
+    def send_frame(self, header: Header, vectors: Sequence[Tensor]) -> None:
+        """The vectors are read later, by the sending thread."""
+        if self.ended is None:
+            written = streams.written(vectors[0]) if vectors else None
+            self._frames.put(_Frame(header, vectors, written))
 
     def send_envelope(
         self, epoch: int, exchange: Exchange, envelope: Envelope, by_nccl: bool = False
@@ -118,7 +129,7 @@ class Link:
             )
         with self._changed:
             self.envelopes_unsent += 1
-        self._enqueue(header, [] if by_nccl else vectors)
+        self.send_frame(header, [] if by_nccl else vectors)
         return vectors
 
     def outdate_moment(self) -> None:
@@ -164,11 +175,6 @@ class Link:
         for thread in (self._sender, self._receiver):
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _enqueue(self, header: Header, vectors: Sequence[Tensor]) -> None:
-        if self.ended is None:
-            written = streams.written(vectors[0]) if vectors else None
-            self._frames.put(_Frame(header, vectors, written))
-
     # The sending thread.
 
     def _run_sender(self) -> None:
@@ -211,6 +217,10 @@ class Link:
         header = Header.unpack(packed)
         if header.kind == Kind.ENVELOPE:
             vectors = self._room_for(header)
+        elif header.kind == Kind.CHUNK:
+            if len(self._sum) != header.whole_length:
+                self._sum = zeros(header.whole_length, torch.uint8, torch.device("cpu"))
+            vectors = [self._sum.narrow(0, header.offset, header.length)]
         else:
             vectors = [torch.empty(header.length, dtype=torch.uint8)]
         if buffers := [as_bytes(vector) for vector in vectors if len(vector)]:
@@ -218,6 +228,8 @@ class Link:
         with self._changed:
             if header.kind == Kind.ENVELOPE:
                 self.envelopes.append(Arrival(header, vectors, self._manifest_received))
+            elif header.kind == Kind.CHUNK:
+                self.chunks.append(Arrival(header, [self._sum], b""))
             elif header.kind == Kind.CONTROL:
                 self.control_messages.append(vectors[0])
             elif header.kind == Kind.MANIFEST:

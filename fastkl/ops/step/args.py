@@ -9,6 +9,7 @@ from torch import Tensor
 from fastkl.flat import Layout, memory_order, state_dtype
 from fastkl.messages import Message
 from fastkl.ops.step.phase import GroupScalars, Phase
+from fastkl.sums import Sum, SumFormat
 
 
 class ParamSet:
@@ -65,3 +66,27 @@ class KernelArgs(NamedTuple):
     """Non-zero when GradScaler found an infinite gradient."""
     inbox: Inbox | None = None
     outbox: Message | None = None
+    total: Sum | None = None
+    """A relayed sum to take in place of the gradients. Only the "euclidean" kernel can."""
+
+
+class SumArgs(NamedTuple):
+    """A pass that adds up the state's "unsent" vector, the gradients and the children's sums."""
+
+    format: SumFormat
+    elements: range
+    """Whole blocks of the sum."""
+    header: Tensor
+    """This client's own. The pass marks the parameters with a gradient, and a sum not finite."""
+    mark: int
+    weights: Sequence[float] = ()
+    """Of each group's gradients. With none, the gradients are left out."""
+    loss_scale: Tensor | None = None
+    overflow: Tensor | None = None
+    received: Sequence[Sum] = ()
+    out: Sum | None = None
+    """What it can't hold stays unsent. Without one, everything does."""
+    skips_unsent: bool = False
+    """For exact numbers, when that vector is known to be zero."""
+    squares: Tensor | None = None
+    """Gets the sum of squares of each block of `out`."""

@@ -4,7 +4,7 @@ import torch
 
 from fastkl import _C
 from fastkl.messages import MessageFormat
-from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors, SumArgs
 from fastkl.ops.step.guarded import GuardedStep
 from fastkl.ops.step.table import DTYPES, address
 
@@ -14,7 +14,7 @@ def unavailable_reason(device: torch.device) -> str | None:
 
 
 class CpuStep(GuardedStep):
-    """Calls csrc/step.cpp."""
+    """Calls csrc/step.cpp and csrc/relay.cpp."""
 
     def __init__(
         self, params: ParamSet, state: StateVectors, message_format: MessageFormat
@@ -31,7 +31,7 @@ class CpuStep(GuardedStep):
         )
 
     def _launch(self, args: KernelArgs) -> None:
-        inbox, outbox = args.inbox, args.outbox
+        inbox, outbox, total = args.inbox, args.outbox, args.total
         received = zip(inbox.neighbours, inbox.weights, strict=True) if inbox else ()
         _C.step(
             args.phase.kernel or "",
@@ -43,8 +43,33 @@ class CpuStep(GuardedStep):
             address(inbox.own.moment) if inbox else 0,
             outbox.main.data_ptr() if outbox else 0,
             address(outbox.moment) if outbox else 0,
+            (total.header.data_ptr(), total.records.data_ptr(), total.format.bits or 0)
+            if total
+            else (0, 0, 0),
             1.0 if args.loss_scale is None else float(args.loss_scale),
             args.overflow is not None and bool(args.overflow),
+            torch.get_num_threads(),
+        )
+
+    def _launch_sum(self, args: SumArgs) -> None:
+        scale = 1.0 if args.loss_scale is None else float(args.loss_scale)
+        overflowed = args.overflow is not None and bool(args.overflow)
+        _C.add_up(
+            self.table.rows,
+            self.table.addresses,
+            self.table.strides,
+            DTYPES.index(args.format.dtype),
+            args.format.bits or 0,
+            [] if overflowed else [weight / scale for weight in args.weights],
+            0 if args.skips_unsent else self._vectors["unsent"],
+            self._vectors["exp_avg_sq"],
+            args.header.data_ptr(),
+            args.mark,
+            [message.records.data_ptr() for message in args.received],
+            args.out.records.data_ptr() if args.out else 0,
+            address(args.squares),
+            args.elements.start,
+            args.elements.stop,
             torch.get_num_threads(),
         )
 

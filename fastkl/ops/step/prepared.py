@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fastkl.messages import MessageFormat
-from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors, SumArgs
 from fastkl.ops.step.table import ParamTable
+from fastkl.sums import SumFormat
 
 Groups = Sequence[Mapping[str, Any]]
 State = Mapping[Tensor, Any]
@@ -29,6 +30,7 @@ class PreparedStep(ABC):
         self.params, self.state, self.message_format = params, state, message_format
         self.table = ParamTable(params, state.layout, message_format.layout)
         self._written = [params.params[index] for index in sorted(params.trainable)]
+        self._sum_shape = message_format.layout.size, len(self.table.rows), state.steps.dtype
 
     @abstractmethod
     def watch(self, groups: Groups, state: State) -> None:
@@ -47,6 +49,8 @@ class PreparedStep(ABC):
         """One pass over the parameters."""
         if args.inbox or args.outbox:
             self._check_messages(args)
+        if args.total:
+            self._check_formats(args.total.format)
         if torch.autograd._profiler_enabled():
             with torch.profiler.record_function(f"fastkl.{args.phase.kernel or 'rule'}"):
                 self._launch(args)
@@ -54,8 +58,28 @@ class PreparedStep(ABC):
             self._launch(args)
         torch.autograd.graph.increment_version(self._written)
 
+    def add_up(self, args: SumArgs) -> None:
+        """One pass towards a relayed sum. It changes no parameter."""
+        self._check_formats(args.format, *(m.format for m in (*args.received, args.out) if m))
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function("fastkl.add_up"):
+                self._launch_sum(args)
+        else:
+            self._launch_sum(args)
+
     @abstractmethod
     def _launch(self, args: KernelArgs) -> None: ...
+
+    @abstractmethod
+    def _launch_sum(self, args: SumArgs) -> None: ...
+
+    def _check_formats(self, own: SumFormat, *others: SumFormat) -> None:
+        """Kernels take raw addresses, so a sum that doesn't fit must never reach one."""
+        fits = (own.nbytes, own.dtype, own.bits)
+        if (own.layout.size, len(own.layout.members), own.dtype) != self._sum_shape or any(
+            (other.nbytes, other.dtype, other.bits) != fits for other in others
+        ):
+            raise ValueError("a message was made for other parameters than these")
 
     def _check_messages(self, args: KernelArgs) -> None:
         """Kernels take raw addresses, so a message that doesn't fit must never reach one."""

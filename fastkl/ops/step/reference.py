@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from fastkl.ops.step.args import KernelArgs
+from fastkl.ops.step import reference_sums
+from fastkl.ops.step.args import KernelArgs, SumArgs
 from fastkl.ops.step.phase import NeighbourMessage, RuleContext
 from fastkl.ops.step.prepared import Groups, PreparedStep, State
 from fastkl.ops.step.table import FROZEN, MIXES, STEP
+from fastkl.sums import PRESENT
 
 
 def unavailable_reason(device: torch.device) -> None:
@@ -32,8 +34,8 @@ class ReferenceStep(PreparedStep):
     @torch.no_grad()
     def _launch(self, args: KernelArgs) -> None:
         phase, rows = args.phase, self.table.rows_for(args.inbox).tolist()
-        for index, row in zip(self.table.indices, rows, strict=True):
-            context = self._context(args, index, int(self.state.steps[row[STEP]]))
+        for index, row, grad in zip(self.table.indices, rows, self._gradients(args), strict=True):
+            context = self._context(args, index, int(self.state.steps[row[STEP]]), grad)
             if row[MIXES]:
                 self._add_messages(args, index, context)
             state = [self.state.layout.view(self.state.vectors[n], index) for n in phase.state]
@@ -46,23 +48,38 @@ class ReferenceStep(PreparedStep):
                 self.state.steps[row[STEP]] += phase.gradient and context.has_grad
             self._publish(args, index, context)
 
+    @torch.no_grad()
+    def _launch_sum(self, args: SumArgs) -> None:
+        reference_sums.add_up(self.params, self.state, args)
+
+    def _gradients(self, args: KernelArgs) -> list[Tensor | None]:
+        """For each row."""
+        if (total := args.total) is None:
+            return [self.params.params[index].grad for index in self.table.indices]
+        decoded, present = reference_sums.decoded(self.state, total), total.header[PRESENT:]
+        return [
+            total.format.layout.view(decoded, index) if flag else None
+            for index, flag in zip(self.table.indices, present.tolist(), strict=True)
+        ]
+
     def _residual(self, index: int) -> Tensor | None:
         if self.state.residual is None or self.params.params[index].itemsize != 2:
             return None
         return self.state.layout.view(self.state.residual, index)
 
-    def _context(self, args: KernelArgs, index: int, steps: int) -> RuleContext:
+    def _context(self, args: KernelArgs, index: int, steps: int, raw: Tensor | None) -> RuleContext:
         param, group = self.params.params[index], self.params.groups[index]
         dtype, scalars = self.state.steps.dtype, args.scalars[group]
-        has_grad = self._has_grad[index] and not (args.overflow is not None and bool(args.overflow))
+        has_grad = raw is not None if args.total else self._has_grad[index]
+        has_grad &= not (args.overflow is not None and bool(args.overflow))
         x, grad = param.to(dtype, copy=True), None
         if (residual := self._residual(index)) is not None:
             exact = (x + residual).float()
             # A residual that would round to another weight belongs to one since overwritten.
             x = torch.where(exact.to(param.dtype) == param, exact.to(dtype), x)
-        if has_grad and args.phase.gradient and param.grad is not None:
+        if has_grad and args.phase.gradient and raw is not None:
             loss_scale = 1.0 if args.loss_scale is None else float(args.loss_scale)
-            grad = param.grad.to(dtype) * (scalars.grad_scale / loss_scale)
+            grad = raw.to(dtype) * (scalars.grad_scale / loss_scale)
         return RuleContext(x, grad, float(scalars.lr), args.groups[group], steps, has_grad, scalars)
 
     def _add_messages(self, args: KernelArgs, index: int, context: RuleContext) -> None:

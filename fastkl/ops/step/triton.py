@@ -9,14 +9,15 @@ import torch
 import triton.language as tl
 from fastkl_kernels import memory, rules, scalars
 from fastkl_kernels.driver import step_kernel
+from fastkl_kernels.relay import add_up_kernel
 from torch import Tensor
 
 from fastkl.messages import MessageFormat
 from fastkl.ops.step import tuning
-from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors
+from fastkl.ops.step.args import KernelArgs, ParamSet, StateVectors, SumArgs
 from fastkl.ops.step.guarded import GuardedStep
 from fastkl.ops.step.phase import Phase
-from fastkl.ops.step.table import COUNT, DTYPES, GRAD_DTYPE, PARAM_DTYPE, address
+from fastkl.ops.step.table import COUNT, DTYPES, GRAD_DTYPE, MESSAGE_OFFSET, PARAM_DTYPE, address
 from fastkl.ops.uploads import CAPTURES, upload
 
 _MOST_REGISTERS = 255
@@ -43,6 +44,7 @@ class TritonStep(GuardedStep):
     ) -> None:
         super().__init__(params, state, message_format)
         self._device, self._dtype = params.device, params.state_dtype
+        self._real = "d" if self._dtype == torch.float64 else "f"
         if self._capturing():
             raise RuntimeError("a CUDA graph can't capture a first step, or one after a change")
         blocks = tuning.blocks_for(self._device)
@@ -58,6 +60,7 @@ class TritonStep(GuardedStep):
             # A block's threads share 65,536 registers.
             "maxnreg": min(_MOST_REGISTERS, 2048 // blocks.warps),
         }
+        self._block_starts: list[np.ndarray] = []
         self._by_dtypes = self._split_by_dtypes(blocks.elements)
         self._by_phase: dict[Phase, list[dict[str, Any]]] = {}
         self._uploads: dict[object, dict[str, Tensor | None]] = {}
@@ -70,31 +73,75 @@ class TritonStep(GuardedStep):
             # An empty tensor gets a block too, to count its step.
             counts = np.maximum(1, -(-self.table.rows[members, COUNT] // elements))
             within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-            blocks = upload(np.stack([np.repeat(members, counts), within], 1), self._device)
+            rows = np.repeat(members, counts)
+            self._block_starts.append(self.table.rows[rows, MESSAGE_OFFSET] + within * elements)
+            blocks = upload(np.stack([rows, within], 1), self._device)
             codes = {"PARAM_DTYPE": _TRITON_DTYPES[param], "GRAD_DTYPE": _TRITON_DTYPES[grad]}
             launches.append({"blocks": blocks, **codes})
         return launches
 
     def _launch(self, args: KernelArgs) -> None:
-        # NumPy, which interprets the kernels, warns of arithmetic in lanes that are masked off.
-        on_device: contextlib.AbstractContextManager[Any] = (
-            torch.cuda.device(self._device)
-            if self._device.type == "cuda"
-            else np.errstate(all="ignore")
-        )
-        with on_device:
+        with self._launching():
             for arguments in self.launches(args):
                 step_kernel[(arguments["blocks"].shape[0],)](**arguments)
 
+    def _launch_sum(self, args: SumArgs) -> None:
+        with self._launching():
+            for programs, arguments in self.sum_launches(args):
+                add_up_kernel[(programs,)](**arguments)
+
+    def _launching(self) -> contextlib.AbstractContextManager[Any]:
+        if self._device.type == "cuda":
+            return torch.cuda.device(self._device)
+        # NumPy, which interprets the kernels, warns of arithmetic in lanes that are masked off.
+        return np.errstate(all="ignore")
+
+    def sum_launches(self, args: SumArgs) -> list[tuple[int, dict[str, Any]]]:
+        """The number of programs and the kernel's arguments, for each pair of dtypes."""
+        received = [message.records.data_ptr() for message in args.received]
+        parts = {
+            "addresses": self.table.addresses.tobytes(),
+            "weights": array(self._real, args.weights).tobytes(),
+            "received": array("q", received or [0]).tobytes(),
+        }
+        fixed = "rows", "strides", "BLOCK", "num_warps", "maxnreg"
+        shared = {
+            **{name: self._fixed[name] for name in fixed},
+            **self._uploaded(parts, with_peer=True),
+            "loss_scale": self._on_device(args.loss_scale),
+            "overflow": self._on_device(args.overflow),
+            "unsent": None if args.skips_unsent else self.state.vectors["unsent"],
+            "second_moment": self.state.vectors["exp_avg_sq"],
+            "header": args.header,
+            "mark": args.mark,
+            "children": len(received),
+            "out": args.out.records if args.out else None,
+            "squares": args.squares,
+            "begin": args.elements.start,
+            "end": args.elements.stop,
+            "BITS": args.format.bits or 0,
+        }
+        launches = []
+        for each, starts in zip(self._by_dtypes, self._block_starts, strict=True):
+            reach = args.elements.start - shared["BLOCK"] + 1, args.elements.stop
+            first, last = starts.searchsorted(reach).tolist()
+            own = {"blocks": each["blocks"], "GRAD_DTYPE": each["GRAD_DTYPE"], "first_block": first}
+            if first < last:
+                launches.append((last - first, shared | own))
+        return launches
+
     def launches(self, args: KernelArgs) -> list[dict[str, Any]]:
         """The kernel's arguments and options, once for each pair of dtypes."""
-        inbox, outbox = args.inbox, args.outbox
+        inbox, outbox, total = args.inbox, args.outbox, args.total
         changing = {
-            **self._uploaded(args),
+            **self._uploaded(self._small_arrays(args), bool(inbox or outbox or total)),
             "degree": len(inbox.neighbours) if inbox else 0,
             "own_moment": inbox.own.moment if inbox else None,
             "outbox": outbox.main if outbox else None,
             "outbox_moment": outbox.moment if outbox else None,
+            "sum_header": total.header if total else None,
+            "sum_records": total.records if total else None,
+            "SUM_BITS": (total and total.format.bits) or 0,
             "loss_scale": self._on_device(args.loss_scale),
             "overflow": self._on_device(args.overflow),
         }
@@ -122,11 +169,10 @@ class TritonStep(GuardedStep):
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _uploaded(self, args: KernelArgs) -> dict[str, Tensor | None]:
+    def _uploaded(self, parts: dict[str, bytes], with_peer: bool) -> dict[str, Tensor | None]:
         """The small arrays on the device. One that has gone there is never written again."""
-        parts = self._small_arrays(args)
         if self._capturing():
-            if args.inbox or args.outbox:
+            if with_peer:
                 raise RuntimeError("a CUDA graph can capture only a step without a peer")
             CAPTURES.kept.append(self)
             host = CAPTURES.pinned(_joined(parts))
@@ -149,17 +195,16 @@ class TritonStep(GuardedStep):
             values += scalars.extend([0.0 if isinstance(lr, Tensor) else lr, *rest])
             lr_addresses.append(lr.data_ptr() if isinstance(lr, Tensor) else 0)
         weights = (args.inbox.weights or [0.0]) if args.inbox else []
-        real = "d" if self._dtype == torch.float64 else "f"
         if args.inbox:
             # With no neighbour left, the rule still mixes, so the kernel still needs the arrays.
             for message in args.inbox.neighbours or [args.inbox.own]:
                 neighbours.extend(map(address, message))
         return {
             "addresses": self.table.addresses.tobytes(),
-            "scalars": array(real, values).tobytes(),
+            "scalars": array(self._real, values).tobytes(),
             "lr_addresses": lr_addresses.tobytes() if any(lr_addresses) else b"",
             "neighbours": neighbours.tobytes(),
-            "weights": array(real, weights).tobytes(),
+            "weights": array(self._real, weights).tobytes(),
         }
 
     def _split(self, buffer: Tensor, parts: dict[str, bytes]) -> dict[str, Tensor | None]:

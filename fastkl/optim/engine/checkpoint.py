@@ -12,8 +12,10 @@ from torch import Tensor
 from fastkl.messages import MessageFormat
 from fastkl.ops import ParamSet
 from fastkl.optim.engine.flat_state import FlatState
-from fastkl.optim.engine.gossip import Gossip, GossipState, Progress
+from fastkl.optim.engine.gossip import Gossip
 from fastkl.optim.engine.outbox import Outbox
+from fastkl.optim.engine.relay import Relay
+from fastkl.optim.engine.rounds import Progress, ResumeState, Rounds
 
 FORMAT_VERSION = 2
 
@@ -34,14 +36,14 @@ class Owner(NamedTuple):
     groups: Sequence[Mapping[str, Any]]
     params: ParamSet
     state_names: Sequence[str]
-    gossip: Gossip | None
+    rounds: Rounds | None
     message_dtype: torch.dtype
     mixes_first: bool
 
     def outbox_for(self, members: frozenset[int]) -> Outbox:
         layout = self.params.layout.only(members)
         message_format = MessageFormat(layout, self.message_dtype, self.params.device)
-        return Outbox(message_format, self.gossip is not None and self.gossip.sends_moment)
+        return Outbox(message_format, isinstance(self.rounds, Gossip) and self.rounds.sends_moment)
 
 
 class Unpacked(NamedTuple):
@@ -49,7 +51,7 @@ class Unpacked(NamedTuple):
 
     groups: list[dict[str, Any]]
     state: FlatState
-    gossip: GossipState
+    resume: ResumeState
 
 
 def copied(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,11 +74,14 @@ def _row_major_copy(tensor: Tensor) -> Tensor:
 
 def pack(packed: dict[str, Any], owner: Owner, members: frozenset[int]) -> dict[str, Any]:
     """Completes what torch has packed. `members` are the parameters that have state."""
-    gossip, params = owner.gossip, owner.params
+    gossip, params = owner.rounds, owner.params
     everything = frozenset(range(len(params.params)))
     facts: dict[str, Any] = {"format": FORMAT_VERSION, "algorithm": owner.algorithm}
     state = {key: copied(entries) for key, entries in packed["state"].items()}
-    if gossip is not None:
+    if isinstance(relay := owner.rounds, Relay):
+        facts |= {"network": _network_facts(owner, relay), "progress": asdict(relay.progress)}
+        facts["with gradient"] = sorted(relay.with_gradient)
+    if isinstance(gossip, Gossip):
         progress, outbox = asdict(gossip.progress), gossip.outbox
         wanted = params.layout.shapes, owner.message_dtype
         if outbox is None or (outbox.format.layout.shapes, outbox.format.dtype) != wanted:
@@ -113,20 +118,23 @@ def unpack(packed: Any, owner: Owner) -> Unpacked:
     entries = [packed["state"].get(key, {}) for key in _keys(saved_groups, owner)]
     # torch keeps no state for a parameter that never had a gradient.
     required = params.trainable - set(facts.get("left out", ())) if facts else frozenset[int]()
-    _check_entries(entries, owner, required)
+    _check_entries(entries, owner, required, "network" in facts)
     by_param = dict(zip(params.params, entries, strict=True))
     state = FlatState(owner.state_names, params, params.trainable, by_param)
-    if owner.gossip is None or "network" not in facts:
-        return Unpacked(groups, state, GossipState())
+    if owner.rounds is None or "network" not in facts:
+        return Unpacked(groups, state, ResumeState())
+    progress = Progress(**facts["progress"])
+    if isinstance(owner.rounds, Relay):
+        held = frozenset(facts["with gradient"])
+        return Unpacked(groups, state, ResumeState(progress, with_gradient=held))
     if facts["format"] == 1:
         entries = _from_format_1(entries, owner)
     everything = frozenset(range(len(entries)))
     trained = {int(j): everything - set(frozen) for j, frozen in facts.get("frozen at", {}).items()}
     outbox = _unpack_outbox(entries, owner, required, set(facts.get("left out", ())))
-    trainable = trained.pop(owner.gossip.peer.rank, params.trainable)
+    trainable = trained.pop(owner.rounds.peer.rank, params.trainable)
     requests = trained if "frozen at" in facts else None
-    gossip = GossipState(Progress(**facts["progress"]), outbox, trainable, requests)
-    return Unpacked(groups, state, gossip)
+    return Unpacked(groups, state, ResumeState(progress, outbox, trainable, requests))
 
 
 def _from_format_1(entries: list[Any], owner: Owner) -> list[Any]:
@@ -172,12 +180,12 @@ def _keys(saved: Sequence[Any], owner: Owner) -> list[Any]:
     return [key_by_id[id(param)] for param in owner.params.params]
 
 
-def _network_facts(owner: Owner, gossip: Gossip) -> dict[str, Any]:
-    graph = gossip.peer.graph
+def _network_facts(owner: Owner, rounds: Rounds) -> dict[str, Any]:
+    graph = rounds.peer.graph
     return {
         "graph": graph.digest,
         "graph name": graph.name,
-        "client": gossip.peer.rank,
+        "client": rounds.peer.rank,
         **owner.run_config,
     }
 
@@ -201,12 +209,12 @@ def _checked_facts(groups: Sequence[Any], owner: Owner) -> dict[str, Any]:
     if "network" not in facts:
         return facts
     saved = facts["network"]
-    if owner.gossip is None:
+    if owner.rounds is None:
         raise ValueError(
             f"the checkpoint is client {saved['client']}'s on the graph {saved['graph name']}, "
             "but this optimizer has no peer"
         )
-    own = _network_facts(owner, owner.gossip)
+    own = _network_facts(owner, owner.rounds)
     if saved["graph"] != own["graph"]:
         raise ValueError(
             f"the checkpoint is for another graph: {saved['graph name']}, not {own['graph name']}"
@@ -223,7 +231,7 @@ def _checked_group(saved: Mapping[str, Any], owner: Owner, own: bool) -> Any:
         if "exp_avg" not in owner.state_names or "betas" not in group:
             raise ValueError(
                 f"the checkpoint is for another algorithm than {owner.algorithm}. Of "
-                "torch's own, only AdamW's loads, into KLAdam or EuclideanAdam"
+                "torch's own, only AdamW's loads, into RelayAdam, KLAdam or EuclideanAdam"
             )
         if saved.get("amsgrad"):
             raise ValueError("the checkpoint uses amsgrad, which fastkl does not implement")
@@ -238,13 +246,14 @@ def _checked_group(saved: Mapping[str, Any], owner: Owner, own: bool) -> Any:
 
 
 def _check_entries(
-    entries: Sequence[Mapping[str, Any]], owner: Owner, required: frozenset[int]
+    entries: Sequence[Mapping[str, Any]], owner: Owner, required: frozenset[int], in_network: bool
 ) -> None:
+    optional = set() if in_network else {"unsent"}
     names = {"step", *owner.state_names}
     for index, entry in enumerate(entries):
         if not entry and index not in required:
             continue
-        if missing := names - set(entry):
+        if missing := names - optional - set(entry):
             raise ValueError(f"the checkpoint lacks {sorted(missing)} for parameter {index}")
         if foreign := set(entry) - names - {"residual", *_SENT}:
             raise ValueError(f"the checkpoint is for another algorithm: it holds {sorted(foreign)}")

@@ -6,6 +6,14 @@ from typing import TypeVar
 
 Class = TypeVar("Class", bound=type)
 
+_PEER = """\
+peer: This client's end of a network, from [`simulate`][fastkl.simulate] or
+    [`connect`][fastkl.connect]. Without one, the optimizer trains alone.
+backend: "auto" takes the kernel for the parameters' device. If there is none, it warns once
+    and takes "reference", which is plain torch. A back end that is named runs or raises.
+maximize: Whether to maximise the objective instead.
+weighting: "samples" minimises the loss over all samples, by weighting each client's gradient
+    by its size. "clients" minimises the mean of the clients' losses."""
 _PARTS = {
     "params": """\
 params: The parameters, or parameter groups, as for any torch optimizer.
@@ -17,14 +25,9 @@ weight_decay: Decoupled from the gradient, as in AdamW.""",
     "sgd": """\
 momentum: The decay rate of the momentum.
 weight_decay: Added to the gradient, as in torch's SGD.""",
-    "network": """\
-peer: This client's end of a network, from [`simulate`][fastkl.simulate] or
-    [`connect`][fastkl.connect]. Without one, the optimizer trains alone.
-backend: "auto" takes the kernel for the parameters' device. If there is none, it warns once
-    and takes "reference", which is plain torch. A back end that is named runs or raises.
-maximize: Whether to maximise the objective instead.
-weighting: "samples" minimises the loss over all samples, by weighting each client's gradient
-    by its size. "clients" minimises the mean of the clients' losses.
+    "peer": _PEER,
+    "network": f"""\
+{_PEER}
 gossip_every: The number of steps to one round of messages.
 message_dtype: `torch.bfloat16` halves the traffic. By default messages are float32, or
     float64 if a parameter is.""",

@@ -1,14 +1,11 @@
-"""A client's place in the rounds: what it has sent, and what it must receive before going on."""
+"""A gossiping client: what it has sent, and what it must receive before going on."""
 
 import functools
-import hashlib
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastkl.comm import Envelope, Exchange, Peer, PeerError
 from fastkl.flat import Layout
@@ -18,6 +15,7 @@ from fastkl.ops import Inbox, ParamSet
 from fastkl.optim.engine import manifest
 from fastkl.optim.engine.manifest import Manifest, Requests
 from fastkl.optim.engine.outbox import Outbox, finiteness
+from fastkl.optim.engine.rounds import ResumeState, Rounds
 
 logger = logging.getLogger(__name__)
 
@@ -28,31 +26,7 @@ MixingWeights = Callable[[int, Mapping[int, Envelope]], dict[int, float]]
 """From a round and the envelopes that came, to the weight of each."""
 
 
-@dataclass
-class Progress:
-    """The numbers that a checkpoint keeps beside the tensors."""
-
-    steps: int = 0
-    bytes_sent: int = 0
-    mass: float = 1.0
-    moment_round: int | None = None
-    """The round in which the outbox's moment was written."""
-    unread: bool = False
-    """Whether the last round's messages have yet to be mixed."""
-
-
-@dataclass
-class GossipState:
-    """What a client resumes from."""
-
-    progress: Progress = field(default_factory=Progress)
-    outbox: Outbox | None = None
-    trainable: frozenset[int] = frozenset()
-    """What this client trained when it wrote the outbox."""
-    requests: Mapping[int, Iterable[int]] | None = None
-
-
-class Gossip:
+class Gossip(Rounds):
     """Sends and receives for one optimizer.
 
     With `holds_moment`, a message without a moment is read with the last one sent.
@@ -61,25 +35,17 @@ class Gossip:
     def __init__(
         self, peer: Peer, graph: Graph, every: int, *, sends_moment: bool, holds_moment: bool
     ) -> None:
-        self.peer, self.graph, self.every = peer, graph, every
+        self.graph = graph
         self.sends_moment, self.holds_moment = sends_moment, holds_moment
-        self.params: Sequence[Tensor] = ()
-        """The optimizer's, for a neighbour that asks which are trained."""
         self._sources = functools.cache(functools.partial(graph.sources, peer.rank))
         self._targets = functools.cache(functools.partial(graph.targets, peer.rank))
-        self._reset(GossipState())
+        super().__init__(peer, every)
 
-    def _reset(self, state: GossipState) -> None:
-        self.progress, self.outbox, self.trainable = state.progress, state.outbox, state.trainable
+    def _reset(self, state: ResumeState) -> None:
+        super()._reset(state)
+        self.outbox, self.trainable = state.outbox, state.trainable
         self.requests = None if state.requests is None else self._requests(state.requests)
-        self.prepared = False
-        """False when the outbox may no longer hold what the neighbours need."""
-        self.awaiting_peers = False
-        """Whether the client has published, and waits for the others to finish its step."""
-        self.resumable = True
-        """False once an error has made a step end without one of its messages."""
         self._envelope: Envelope | None = None
-        self._consistent_on: object = None
         self._manifest = b""
         if state.outbox is not None:
             self._manifest = Manifest(state.outbox.format.layout, state.trainable).encode()
@@ -91,21 +57,11 @@ class Gossip:
         return Requests(by_neighbour, self.peer.graph.undirected)
 
     @property
-    def round(self) -> int:
-        """The round that the next step belongs to."""
-        return self.progress.steps // self.every
-
-    @property
-    def next_step_communicates(self) -> bool:
-        return (self.progress.steps + 1) % self.every == 0
-
-    @property
     def last_round_had_moment(self) -> bool:
         return self.progress.moment_round == self.round - 1
 
     @property
     def members(self) -> frozenset[int]:
-        """The parameters that its messages hold."""
         return frozenset() if self.outbox is None else self.outbox.format.layout.members
 
     def sources(self, round: int) -> Mapping[int, float]:
@@ -119,21 +75,11 @@ class Gossip:
         first = self.holds_moment and self.progress.moment_round is None
         return first or self.round < WARM_UP_ROUNDS or (self.round + 1) % every == 0
 
-    def begin(self, state: GossipState) -> None:
-        """Starts afresh, or from a checkpoint, whose unread message is sent again."""
-        self.peer.user = self
-        self.peer.restart()
-        self._reset(state)
+    def begin(self, state: ResumeState) -> None:
+        """A checkpoint's unread message is sent again."""
+        super().begin(state)
         if state.progress.unread:
             self._send_last(Exchange(self.round - 1), self.last_round_had_moment)
-
-    def require_ready(self) -> None:
-        if self.peer.user is not self:
-            raise RuntimeError(
-                f"client {self.peer.rank}'s peer has been given to a newer optimizer. "
-                "A peer serves one: use parameter groups, or a second network"
-            )
-        self.peer.require_ready()
 
     # Preparing.
 
@@ -141,8 +87,7 @@ class Gossip:
         self, params: ParamSet, dtype: torch.dtype, run_config: Mapping[str, Any]
     ) -> MessageFormat:
         """Fits the outbox to the parameters, and to what the neighbours need of them."""
-        if self._consistent_on != (params.layout.shapes, dtype):
-            self._check_consistent(params, dtype, run_config)
+        self._check_consistent(params, dtype, run_config)
         assert self.requests is not None
         layout = params.layout.only(params.trainable | self.requests.union())
         message_format = MessageFormat(layout, dtype, params.device)
@@ -152,23 +97,10 @@ class Gossip:
         self._manifest = Manifest(layout, params.trainable).encode()
         return message_format
 
-    def _check_consistent(
-        self, params: ParamSet, dtype: torch.dtype, run_config: Mapping[str, Any]
-    ) -> None:
-        """That all clients train the same thing: at the start, and when that changes."""
-        found = {
-            "graph": self.peer.graph.digest,
-            **run_config,
-            "model": [list(shape) for shape in params.layout.shapes],
-            "message dtype": str(dtype),
-        }
-        if self.progress.steps == 0:
-            found["initial weights"] = _digest(params.params)
-        self.peer.check_consistent(self.progress.steps, found, params.device)
+    def _ask_others(self, params: ParamSet) -> None:
         trained = self.peer.ask_neighbours(lambda other: sorted(ParamSet.trained(other.params)))
         if self.requests is None or self._consistent_on is not None:
             self.requests = self._requests(trained)
-        self._consistent_on = params.layout.shapes, dtype
 
     def _replace_outbox(self, new: MessageFormat) -> None:
         old, self._seen = self.outbox, {}
@@ -257,11 +189,3 @@ class Gossip:
 
 def _other_parameters(sender: int) -> PeerError:
     return PeerError(f"client {sender} has other parameters than this one", sender)
-
-
-def _digest(params: Sequence[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for param in params:
-        # float64 holds every dtype's values, so clients may differ in precision.
-        digest.update(param.detach().to("cpu", torch.float64).numpy().tobytes())
-    return digest.hexdigest()

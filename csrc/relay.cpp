@@ -1,0 +1,128 @@
+// RelayAdam's first kernel: it decodes, adds, feeds the error back and encodes.
+#include "codec.h"
+#include "staging.h"
+#include "threads.h"
+
+namespace fastkl::FASTKL_ISA {
+namespace {
+
+// With 0 bits, messages hold exact numbers.
+template <class T, int Bits>
+class Adder {
+ public:
+  explicit Adder(const SumArgs& args) : args(args) {}
+
+  void run() const {
+    const bool finite = in_shares(args.end - args.begin, args.threads, [&](int64_t from, int64_t to) {
+      return add_share(args.begin + from, min(args.end, args.begin + to));
+    });
+    T* const header = reinterpret_cast<T*>(args.header);
+    if (!finite) header[kNotFinite] = args.mark;
+    for (int64_t r = 0; r < args.row_count; ++r) {
+      const int64_t first = args.rows[r].message_offset, last = first + args.rows[r].count;
+      if (has_grad(r) && max(first, args.begin) < min(last, args.end)) header[kPresent + r] = 1;
+    }
+  }
+
+ private:
+  static constexpr int64_t kRecord = Bits ? record_bytes(Bits) : kBlock * sizeof(T);
+  const SumArgs& args;
+
+  bool has_grad(int64_t r) const { return args.weights && args.addresses[r].grad; }
+
+  bool add_share(int64_t begin, int64_t end) const {
+    bool finite = true;
+    alignas(64) T tile[kTile];
+    for (int64_t r = 0; r < args.row_count; ++r) {
+      const Row& row = args.rows[r];
+      const char* const grad = args.addresses[r].grad;
+      const int64_t last = min(row.count, end - row.message_offset);
+      for (int64_t first = max<int64_t>(0, begin - row.message_offset), count; first < last; first += count) {
+        const T* g = nullptr;
+        count = last - first;
+        if (has_grad(r) && count >= kBlock && dense(grad, row.grad_dtype, row.grad_strides, kDType<T>)) {
+          count -= count % kBlock;
+          g = reinterpret_cast<const T*>(grad) + first;
+        } else if (has_grad(r)) {
+          count = min<int64_t>(count, kTile);
+          const int64_t* strides = row.grad_strides ? args.strides + row.grad_strides : nullptr;
+          gather<T>({const_cast<char*>(grad), row.grad_dtype, strides, first, int(count)}, tile, nullptr);
+          for (int i = count; i % kBlock; ++i) tile[i] = 0;
+          g = tile;
+        }
+        finite &= add_run(row, first, count, g);
+      }
+    }
+    return finite;
+  }
+
+  // The flat vectors are padded with zeros to whole blocks.
+  __attribute__((noinline)) bool add_run(const Row& row, int64_t first, int64_t count, const T* g) const {
+    const SumArgs a = args;  // A copy, so that the compiler knows that no store changes it.
+    const T weight = g ? a.weights[row.group] : 0;
+    const int64_t in_state = row.state_offset + first;
+    T* const unsent = a.unsent ? reinterpret_cast<T*>(a.unsent) + in_state : nullptr;
+    const T* const second_moment = reinterpret_cast<const T*>(a.second_moment) + in_state;
+    const bool past_cache = a.end - a.begin >= kPastCacheFrom;
+    Vector<T> poison{};
+    int64_t block = (row.message_offset + first) / kBlock;
+    for (int64_t i = 0; i < count; i += kBlock, ++block) {
+      Block<T> sum{};
+      if (unsent) sum = fetched(unsent + i);
+      if (g) sum += fetched(g + i) * weight;
+      if (!a.out) {
+        sum.write(unsent + i);
+        continue;
+      }
+      Block<T> sent, left{};
+      if constexpr (Bits) {
+        fetched(second_moment + i);
+        const Block<T> scale = scale_of(second_moment + i);
+        for (int64_t j = 0; j < a.children; ++j) {
+          sum += Codec<Bits>::read(a.received[j] + block * kRecord) * scale;
+        }
+        sent = Codec<Bits>::write(a.out + block * kRecord, sum / scale) * scale;
+        left = sum - sent;
+      } else {
+        for (int64_t j = 0; j < a.children; ++j) {
+          sum += fetched(reinterpret_cast<const T*>(a.received[j] + block * kRecord));
+        }
+        sent = sum;
+        char* const record = a.out + block * kRecord;
+        past_cache ? copy_past_cache(record, reinterpret_cast<const char*>(&sum), kRecord) : sum.write(record);
+      }
+      if (unsent) left.write(unsent + i);
+      poison += folded((Bits ? left : sum) * T(0));
+      if (a.squares) reinterpret_cast<T*>(a.squares)[block] = total(folded(sent * sent));
+    }
+    return total(poison) == 0;
+  }
+
+  static FASTKL_INLINE Block<T> fetched(const T* from) {
+    for (size_t line = 0; line < sizeof(Block<T>); line += 64) prefetch_ahead(from, 1024 + line);
+    return Block<T>::at(from);
+  }
+
+  static FASTKL_INLINE Vector<T> folded(const Block<T>& block) {
+    Vector<T> sum = block.parts[0];
+    for (int i = 1; i < kBlock / kLanes<T>; ++i) sum += block.parts[i];
+    return sum;
+  }
+
+  static FASTKL_INLINE T total(Vector<T> vector) {
+    T sum = 0;
+    for (int lane = 0; lane < kLanes<T>; ++lane) sum += vector[lane];
+    return sum;
+  }
+};
+
+}  // namespace
+
+void add_up(const SumArgs& args) {
+  if (args.state_dtype == kFloat64) return Adder<double, 0>(args).run();
+  if (args.bits == 8) return Adder<float, 8>(args).run();
+  if (args.bits == 4) return Adder<float, 4>(args).run();
+  Adder<float, 0>(args).run();
+}
+
+}  // namespace fastkl::FASTKL_ISA

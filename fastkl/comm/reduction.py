@@ -1,0 +1,100 @@
+"""A relayed sum as a peer sees it, and the whole of one in a simulation."""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fastkl.comm.errors import DivergenceError
+from fastkl.sums import Chunk, Sum, SumFormat
+from fastkl.tree import SpanningTree
+
+
+class Digests(NamedTuple):
+    """What must be equal at every client, or their weights would part in silence."""
+
+    model: int
+    step: int
+
+
+class Reduction(Protocol):
+    """One client's part in one round's sum."""
+
+    format: SumFormat
+    round: int
+    digests: Digests
+    compares: bool
+    """Whether to make `replicated` equal at all clients first."""
+
+    def hold(self) -> None:
+        """Takes a copy of the gradients, because the round goes on after the client's step."""
+
+    def require_unchanged(self) -> None:
+        """Raises if the parameters have changed their form since `hold`."""
+
+    def add(self, chunk: Chunk, received: Sequence[Sum]) -> Sum:
+        """Adds the client's gradients to its children's sums. Only that chunk is written."""
+
+    def apply(self, total: Sum) -> None:
+        """Takes the step. Raises DivergenceError, as every client does, if it is not finite."""
+
+    def abandon(self) -> None:
+        """The round has failed."""
+
+    def replicated(self) -> list[Tensor]:
+        """The tensors that are equal at every client."""
+
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrites those with client 0's."""
+
+
+def require_same_digests(rank: int, own: Digests, other_rank: int, other: Digests) -> None:
+    pair = f"clients {min(rank, other_rank)} and {max(rank, other_rank)}"
+    if own.model != other.model:
+        raise ValueError(
+            f"{pair} train different parameters. RelayAdam needs the same ones frozen at every "
+            "client, and the rest in the same groups and dtypes"
+        )
+    if own.step != other.step:
+        raise ValueError(
+            f"{pair} disagree on a hyperparameter. RelayAdam needs the same lr, betas, eps, "
+            "weight_decay, maximize and max_grad_norm at every client, in every step"
+        )
+
+
+def checksum(tensors: Sequence[Tensor]) -> int:
+    """Of the bits, whatever the memory order. Only a number for each tensor leaves the device."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+    sums = [tensor.view(integers[tensor.itemsize]).sum(dtype=torch.int64) for tensor in tensors]
+    return zlib.crc32(repr(torch.stack(sums).tolist()).encode()) if sums else 0
+
+
+def sum_in_process(tree: SpanningTree, reductions: Sequence[Reduction]) -> None:
+    """Given every client's, in order of rank. Nothing is copied on the way."""
+    try:
+        for reduction in reductions:
+            reduction.require_unchanged()
+        if any(reduction.compares for reduction in reductions):
+            expected = checksum(first := reductions[0].replicated())
+            for reduction in reductions[1:]:
+                if checksum(reduction.replicated()) != expected:
+                    reduction.adopt(first)
+        sums: dict[int, Sum] = {}
+        for client in reversed(tree.order):
+            own = reductions[client].format
+            received = [sums[child].to(own.device) for child in tree.children[client]]
+            sums[client] = reductions[client].add(own.whole, received)
+    except BaseException:
+        for reduction in reductions:
+            reduction.abandon()
+        raise
+    diverged = None
+    for reduction in reductions:
+        try:
+            reduction.apply(sums[tree.order[0]].to(reduction.format.device))
+        except DivergenceError as error:
+            diverged = error
+    if diverged is not None:
+        raise diverged

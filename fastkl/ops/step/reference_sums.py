@@ -1,0 +1,51 @@
+"""RelayAdam's sums in plain torch."""
+
+import torch
+from torch import Tensor
+
+from fastkl.ops.step.args import ParamSet, StateVectors, SumArgs
+from fastkl.sums import BLOCK, NOT_FINITE, PRESENT, Sum
+
+
+def add_up(params: ParamSet, state: StateVectors, args: SumArgs) -> None:
+    sums, layout = args.format, args.format.layout
+    scale = 1.0 if args.loss_scale is None else float(args.loss_scale)
+    reads_gradients = args.weights and not (args.overflow is not None and bool(args.overflow))
+    for row, index in enumerate(layout.offsets):
+        span = layout.span(index)
+        start, stop = max(span.start, args.elements.start), min(span.stop, args.elements.stop)
+        if start >= stop:
+            continue
+        within = slice(start - span.start, stop - span.start)
+        unsent, second_moment = (
+            _part(state, name, index)[within] for name in ("unsent", "exp_avg_sq")
+        )
+        total = torch.zeros_like(unsent) if args.skips_unsent else unsent.clone()
+        if reads_gradients and (grad := params.params[index].grad) is not None:
+            flat, alone = total.new_zeros(len(span)), layout.only({index})
+            alone.view(flat, index).copy_(grad)
+            total += flat[within] * (args.weights[params.groups[index]] / scale)
+            args.header[PRESENT + row] = 1
+        if args.out is not None:
+            for message in args.received:
+                total += sums.decode(message, start, second_moment)
+            sums.encode(args.out, start, total, second_moment)
+            sent = sums.decode(args.out, start, second_moment)
+            total -= sent
+            if not total.isfinite().all():
+                args.header[NOT_FINITE] = args.mark
+            if args.squares is not None:
+                args.squares[start // BLOCK : stop // BLOCK] = sent.view(-1, BLOCK).square().sum(1)
+        if not args.skips_unsent:
+            unsent.copy_(total)
+
+
+def decoded(state: StateVectors, total: Sum) -> Tensor:
+    parts = [_part(state, "exp_avg_sq", index) for index in total.format.layout.offsets]
+    second_moment = torch.cat([state.steps[:0], *parts])
+    return total.format.decode(total, 0, second_moment)
+
+
+def _part(state: StateVectors, name: str, index: int) -> Tensor:
+    span = state.layout.span(index)
+    return state.vectors[name][span.start : span.stop]

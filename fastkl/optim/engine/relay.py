@@ -1,0 +1,100 @@
+"""What a relaying client keeps from round to round: its buffers, and the order of a sum."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastkl.comm import Peer
+from fastkl.flat import Layout, Order, memory_order, zeros
+from fastkl.messages import MessageFormat
+from fastkl.ops import ParamSet
+from fastkl.optim.engine.rounds import ResumeState, Rounds
+from fastkl.sums import BLOCK, PRESENT, SumFormat
+
+COMPARISON_ROUNDS = 200
+"""Clients on different back ends drift apart by rounding, so they are compared this often."""
+
+
+class SumBuffers:
+    """One client's memory for sums of one format."""
+
+    def __init__(self, sums: SumFormat, with_gradient: frozenset[int]) -> None:
+        self.format, self.out = sums, sums.allocate()
+        self.header = zeros(sums.header_length, sums.dtype, sums.device)
+        """This client's own marks, which join its children's as the last chunk leaves."""
+        rows = [row for row, index in enumerate(sums.layout.offsets) if index in with_gradient]
+        self.header[PRESENT:][rows] = 1
+        self.squares = zeros(sums.layout.size // BLOCK, sums.dtype, sums.device)
+
+
+class Relay(Rounds):
+    """The rounds of a client that sums along the graph's spanning tree."""
+
+    def __init__(self, peer: Peer, every: int, bits: int | None) -> None:
+        self.bits, self.tree = bits, peer.graph.spanning_tree
+        self.mark = self.tree.order.index(peer.rank) + 1
+        """A sum that is not finite carries the highest mark, which is its origin's."""
+        self.grad_norm: Tensor | None = None
+        self._orders: tuple[list[list[int]], list[Order]] = [], []
+        """Client 0's shapes, and their memory orders, which every client's sum has."""
+        super().__init__(peer, every)
+
+    def _reset(self, state: ResumeState) -> None:
+        super()._reset(state)
+        self.buffers: SumBuffers | None = None
+        self.model_digest = 0
+        self.compared = False
+        """Whether the clients' weights and moments have been compared since the start."""
+        self.last_mark: Callable[[], int] = int
+        """On a GPU, reads the last round's mark of a sum that was not finite."""
+        self._with_gradient = state.with_gradient
+
+    @property
+    def members(self) -> frozenset[int]:
+        return frozenset()
+
+    @property
+    def comparison_is_due(self) -> bool:
+        return not self.compared or self.round % COMPARISON_ROUNDS == 0
+
+    @property
+    def with_gradient(self) -> frozenset[int]:
+        if self.buffers is None:
+            return self._with_gradient
+        flags = zip(
+            self.buffers.format.layout.offsets, self.buffers.header[PRESENT:].tolist(), strict=True
+        )
+        return frozenset(index for index, flag in flags if flag)
+
+    def follow(self, params: ParamSet) -> None:
+        super().follow(params)
+        own, (shapes, orders) = params.layout, self._orders
+        agreed = shapes == list(map(list, own.shapes))
+        params.layout = Layout(own.shapes, orders if agreed else own.orders, BLOCK)
+
+    def prepare(
+        self, params: ParamSet, dtype: torch.dtype, run_config: Mapping[str, Any]
+    ) -> MessageFormat:
+        self._check_consistent(params, dtype, run_config)
+        layout = params.layout.only(params.trainable)
+        old = None if self.buffers is None else self.buffers.format
+        if old is None or (old.layout, old.dtype, old.device) != (layout, dtype, params.device):
+            # A client without neighbours sends nothing, so it need not round.
+            bits = self.bits if self.peer.graph.size > 1 else None
+            sums = SumFormat(layout, dtype, params.device, bits)
+            self.buffers = SumBuffers(sums, self.with_gradient)
+        trained = [
+            (i, layout.orders[i], params.groups[i], params.params[i].dtype) for i in layout.offsets
+        ]
+        self.model_digest, self.prepared = zlib.crc32(repr(trained).encode()), True
+        return MessageFormat(layout, dtype, params.device)
+
+    def _ask_others(self, params: ParamSet) -> None:
+        found = self.peer.ask_first(
+            lambda first: [(p.shape, memory_order(p)) for p in first.params]
+        )
+        self._orders = [list(shape) for shape, _ in found or ()], [tuple(o) for _, o in found or ()]
+        self.follow(params)

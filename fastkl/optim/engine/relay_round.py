@@ -1,0 +1,190 @@
+"""One client's part in one relayed sum: adding to it, and stepping on the total."""
+
+import struct
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastkl.comm import DivergenceError
+from fastkl.comm.reduction import Digests
+from fastkl.ops import KernelArgs, PreparedStep, SumArgs
+from fastkl.ops.step.table import STEP
+from fastkl.optim.engine.relay import Relay
+from fastkl.sums import NORM, NOT_FINITE, Chunk, Sum
+
+_ROUNDING = 1e-2
+"""Weights that differ from client 0's by more than this share of their norm did not just drift."""
+
+
+class RelayRound:
+    """A `Reduction`. With `overlap` it begins in the backward pass, before `step()` is called."""
+
+    def __init__(
+        self, relay: Relay, prepared: PreparedStep, state_is_current: Callable[[PreparedStep], bool]
+    ) -> None:
+        assert relay.buffers is not None
+        self._relay, self._buffers, self._state_is_current = relay, relay.buffers, state_is_current
+        self.format, self.round = relay.buffers.format, relay.round
+        self.compares = relay.comparison_is_due
+        self.digests = Digests(relay.model_digest, 0)
+        self._prepared, self._held = prepared, False
+        self._weights: Sequence[float] = ()
+        self._args: KernelArgs | None = None
+        self._max_norm: float | None = None
+
+    def read_gradients(
+        self, prepared: PreparedStep, weights: Sequence[float], max_norm: float | None
+    ) -> None:
+        """Is called before each use, once the guard has found the gradients."""
+        if self._relay.buffers is not self._buffers:
+            raise RuntimeError(
+                "parameters were frozen, moved or added after the backward pass began"
+            )
+        self._prepared, self._weights, self._max_norm = prepared, weights, max_norm
+
+    def fix_step(self, args: KernelArgs) -> None:
+        """Takes the step's hyperparameters now, since a scheduler may run before it is applied."""
+        values, scalars = [self._max_norm or 0.0], []
+        for each in args.scalars:
+            on_device = isinstance(each.lr, Tensor)
+            # In float32, so that two machines' cosines count as equal.
+            values += 0.0 if on_device else float(each.lr), *each[1:5]
+            lr = each.lr.clone() if isinstance(each.lr, Tensor) else each.lr
+            scalars.append(each._replace(lr=lr, grad_scale=1.0))
+        values += (group["maximize"] for group in args.groups)
+        digest = zlib.crc32(struct.pack(f"<{len(values)}f", *values))
+        self._args, self.digests = (
+            args._replace(scalars=scalars),
+            self.digests._replace(step=digest),
+        )
+
+    def accumulate(self) -> None:
+        """Adds the gradients to what is unsent, and counts the step."""
+        self._prepared.add_up(self._sum_args(self.format.whole))
+        self._relay.progress.steps += 1
+        self._held = True
+
+    # What the peer calls.
+
+    def hold(self) -> None:
+        self.accumulate()
+        self._relay.awaiting_peers = True
+
+    def require_unchanged(self) -> None:
+        if not (self._state_is_current(self._prepared) and self._prepared.follow_params()):
+            raise RuntimeError(
+                "a client's parameters were moved, converted or added to in the middle of a "
+                "round: do that once every client has stepped"
+            )
+
+    def add(self, chunk: Chunk, received: Sequence[Sum]) -> Sum:
+        relay, buffers = self._relay, self._buffers
+        clips = self._max_norm is not None and relay.tree.parents[relay.peer.rank] is None
+        args = self._sum_args(chunk)._replace(
+            received=received,
+            out=buffers.out,
+            skips_unsent=not (self._held or self.format.bits or relay.every > 1),
+            squares=buffers.squares if clips else None,
+        )
+        self._prepared.add_up(args)
+        if chunk.elements.start == 0:
+            header = buffers.out.header.copy_(buffers.header)
+            buffers.header.zero_()
+            for message in received:
+                torch.maximum(header, message.header, out=header)
+            if clips:
+                header[NORM] = buffers.squares.sum(dtype=torch.float64).sqrt()
+        return buffers.out
+
+    def apply(self, total: Sum) -> None:
+        relay, divisor = self._relay, None
+        assert self._args is not None
+        if self._max_norm is not None:
+            relay.grad_norm = total.header[NORM].clone()
+            divisor = clipping_divisor(relay.grad_norm, self._max_norm)
+        mark = total.header[NOT_FINITE]
+        self._prepared.run(self._args._replace(total=total, loss_scale=divisor, overflow=mark))
+        relay.progress.steps += not self._held
+        relay.progress.bytes_sent += self.format.nbytes * len(
+            relay.tree.neighbours(relay.peer.rank)
+        )
+        relay.awaiting_peers, relay.compared = False, True
+        self._raise_if_marked(mark)
+
+    def abandon(self) -> None:
+        self._forget_gradients()
+        self._relay.awaiting_peers = self._relay.resumable = False
+
+    def replicated(self) -> list[Tensor]:
+        prepared = self._prepared
+        layout, steps, vectors, residual = prepared.state
+        shared = [
+            vectors["exp_avg"],
+            vectors["exp_avg_sq"],
+            *([] if residual is None else [residual]),
+        ]
+        tensors = [prepared.params.params[index].detach() for index in prepared.table.indices]
+        tensors += [layout.view(vector, i) for vector in shared for i in prepared.table.indices]
+        return tensors + [steps[position] for position in prepared.table.rows[:, STEP].tolist()]
+
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
+        own, count = self.replicated(), len(self._prepared.table.indices)
+        pairs = [
+            (a.cpu().double(), b.cpu().double()) for a, b in zip(own[:count], tensors, strict=False)
+        ]
+        if any((a - b).norm() > _ROUNDING * b.norm() for a, b in pairs):
+            warnings.warn(
+                f"client {self._relay.peer.rank}'s weights differed from client 0's in round "
+                f"{self.round}, and were replaced: RelayAdam needs the same at every client",
+                stacklevel=2,
+            )
+        for target, source in zip(own, tensors, strict=True):
+            target.copy_(source)
+
+    def _sum_args(self, chunk: Chunk) -> SumArgs:
+        args = SumArgs(self.format, chunk.elements, self._buffers.header, self._relay.mark)
+        if self._held:
+            return args
+        if self._args is not None:
+            args = args._replace(loss_scale=self._args.loss_scale, overflow=self._args.overflow)
+        return args._replace(weights=self._weights)
+
+    def _raise_if_marked(self, mark: Tensor) -> None:
+        """Waiting for a GPU would stall it, so there the error comes one round later."""
+        relay, round = self._relay, self.round
+        if mark.is_cuda:
+            found, relay.last_mark, round = relay.last_mark(), _read_later(mark), round - 1
+        else:
+            found = int(mark)
+        if found:
+            self._forget_gradients()
+            relay.last_mark, origin = int, relay.tree.order[found - 1]
+            raise DivergenceError(
+                f"client {origin} has a gradient that is not finite in round {round}, "
+                "so no client took that step",
+                origin,
+            )
+
+    def _forget_gradients(self) -> None:
+        self._prepared.state.vectors["unsent"].zero_()
+        self._buffers.header.zero_()
+
+
+def clipping_divisor(norm: Tensor, max_norm: float) -> Tensor:
+    """The same clipping as `torch.nn.utils.clip_grad_norm_`'s."""
+    return ((norm + 1e-6) / max_norm).clamp_min(1)
+
+
+def _read_later(value: Tensor) -> Callable[[], int]:
+    with torch.cuda.device(value.device):
+        copy, copied = value.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+    def read() -> int:
+        copied.synchronize()
+        return int(copy)
+
+    return read
