@@ -34,6 +34,7 @@ sanitize: $(VENV)/installed
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -P -m pytest -o pythonpath='build/sanitized .' \
 		-q --capture=sys -k 'not interpreted and not reference- and not cuda' \
 		tests/ops/test_agreement.py tests/ops/test_aggregate.py tests/ops/test_bounds.py \
+		tests/ops/test_sums.py tests/optim/test_relay.py tests/optim/test_prepared_step.py \
 		tests/optim/test_drop_in.py tests/optim/test_bad_input.py tests/privacy/test_mechanisms.py
 
 # It installs nothing: $(PYTHON) must have torch, triton, numpy, setuptools, pybind11, ninja, pytest

@@ -46,7 +46,7 @@ def objects_to_build() -> list[tuple[str, str, list[str]]]:
         for kernel in ("step", "relay", "aggregate")
         for name, flags in instruction_sets().items()
     ]
-    module = [*cxx, f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    module = [*cxx, "-DNDEBUG", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     if NVCC:
         module.append("-DFASTKL_CUDA")
         objects.append(("aggregate_cuda", "aggregate.cu", [NVCC, *CUDA_FLAGS]))

@@ -43,7 +43,7 @@ class StillPeer(simulation.SimulatedPeer):
 
     def _receive(self, exchange, senders):
         own = self._network.envelopes[0][exchange]
-        letters = {}
+        envelopes = {}
         for sender in senders:
             if (sender, exchange.part) not in self.messages:
                 copies = (
@@ -52,9 +52,19 @@ class StillPeer(simulation.SimulatedPeer):
                 )
                 self.messages[sender, exchange.part] = Message(*copies)
             main, moment = self.messages[sender, exchange.part]
-            heard = Message(main, None if own.message.moment is None else moment)
-            letters[sender] = own._replace(message=heard)
-        return letters, {}
+            received = Message(main, None if own.message.moment is None else moment)
+            envelopes[sender] = own._replace(message=received)
+        return envelopes, {}
+
+    def relay(self, reduction):
+        """As the root, in chunks. Its children send zeros, since codes that stood still would
+        feed the second moment back into itself. The kernels' time does not depend on values."""
+        for chunk in reduction.format.chunks:
+            total = reduction.add(chunk, list(self.messages.values()))
+        for child in self.graph.neighbours(0) if not self.messages else ():
+            self.messages[child] = reduction.format.allocate()
+            self.messages[child].data.zero_()  # So that its pages are its own.
+        reduction.apply(total)
 
 
 def parameters(case, device):

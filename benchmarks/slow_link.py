@@ -6,24 +6,29 @@ pass. So eight ranks fit on two cores, and DDP can overlap its buckets as it wou
 
 import gc
 import importlib.util
+import os
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import fastkl
-from benchmarks import cost_model
 from fastkl.optim.engine import gossip
 
 LAYERS, WIDTH, COMPUTE, STEPS = 8, 256, 0.4, 8
+POWER_SGD_RANK = 4
 VECTOR = 4 * LAYERS * WIDTH**2
 FASTKL = [
-    ("KLAdam", "ring"),
-    ("EuclideanAdam", "ring"),
-    ("EuclideanAdam", "exponential"),
-    ("CorrectedAdam", "ring"),
+    ("RelayAdam", "ring", {}),
+    ("RelayAdam", "ring", {"message_bits": 8}),
+    ("RelayAdam", "ring", {"message_bits": 4}),
+    ("RelayAdam", "ring", {"message_bits": 4, "overlap": True}),
+    ("CorrectedAdam", "ring", {}),
+    ("KLAdam", "ring", {}),
+    ("EuclideanAdam", "exponential", {}),
 ]
 
 
@@ -48,14 +53,27 @@ def bytes_transmitted():
     return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
 
 
-def vectors_alive():
-    tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor)
-    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
-    return sum(size >= VECTOR for size in sizes.values())
+def with_ddp(hook):
+    """A bucket for each layer, so that its transfers overlap the backward pass.
+
+    PowerSGD gets one bucket, since on gloo it can deadlock with several.
+    """
+    model = nn.parallel.DistributedDataParallel(
+        new_model(), bucket_cap_mb=25 if hook == "PowerSGD" else 0.25
+    )
+    if hook == "bfloat16":
+        # torch's own check admits this hook only with NCCL, and goes by the function's name.
+        model.register_comm_hook(
+            None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket)
+        )
+    elif hook == "PowerSGD":
+        state = powerSGD_hook.PowerSGDState(None, POWER_SGD_RANK, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return model, torch.optim.Adam(model.parameters(), fused=True)
 
 
 def measure(model, optimizer):
-    """The worst rank's seconds a step without and with computing, and vectors sent and held."""
+    """The worst rank's seconds a step without and with computing, and vectors sent."""
 
     def run(steps):
         for _ in range(steps):
@@ -72,7 +90,7 @@ def measure(model, optimizer):
         start, sent = time.perf_counter(), bytes_transmitted()
         run(STEPS)
         found.append((time.perf_counter() - start) / STEPS)
-    found += [(bytes_transmitted() - sent) / STEPS / VECTOR, vectors_alive()]
+    found.append((bytes_transmitted() - sent) / STEPS / VECTOR)
     dist.all_reduce(worst := torch.tensor(found), dist.ReduceOp.MAX)
     return worst.tolist()
 
@@ -86,42 +104,32 @@ def main():
         model := new_model(), torch.optim.Adam(model.parameters(), fused=True)
     )
 
-    def report(name, found, graph=None, rule=None):
-        bare, full, sent, held = found
-        hidden = 1 - (full - computing) / (bare - idle)
-        row = [
-            size,
-            name,
-            f"{1000 * bare:.0f}",
-            f"{1000 * full:.0f}",
-            f"{hidden:z.0%}",
-            f"{sent:.2f}",
-            "",
-        ]
-        if graph is not None:
-            row[-2] += f" ({cost_model.vectors_sent(graph, rule):g})"
-            row[-1] = f"{held:.0f} ({cost_model.vectors_held(graph, rule)})"
+    def report(*cells):
         if dist.get_rank() == 0:
+            row = size, os.environ["ROUND_TRIP"], *cells
             print("|", " | ".join(map(str, row)), "|", flush=True)
 
-    if dist.get_rank() == 0:
-        print(f"| {size} | no network | {1000 * idle:.0f} | {1000 * computing:.0f} | | | |")
-    model = nn.parallel.DistributedDataParallel(new_model(), bucket_cap_mb=0.25)
-    report("DDP", measure(model, torch.optim.Adam(model.parameters(), fused=True)))
-    for rule, shape in FASTKL:
-        graph = getattr(fastkl.topology, shape)(size)
-        with fastkl.connect(graph, samples=1000) as peer:
+    def compare(name, model, optimizer):
+        gc.collect()
+        bare, full, sent = measure(model, optimizer)
+        hidden = 1 - (full - computing) / (bare - idle)
+        report(name, f"{1000 * bare:.0f}", f"{1000 * full:.0f}", f"{hidden:z.0%}", f"{sent:.2f}")
+
+    report("no network", f"{1000 * idle:.0f}", f"{1000 * computing:.0f}", "", "")
+    for hook in ("plain", "bfloat16", "PowerSGD"):
+        compare(f"DDP, {hook}", *with_ddp(hook))
+    for rule, shape, options in FASTKL:
+        with fastkl.connect(getattr(fastkl.topology, shape)(size), samples=1000) as peer:
             model = new_model()
-            gc.collect()
-            found = measure(model, getattr(fastkl, rule)(model.parameters(), peer=peer))
-        report(f"{rule}, {shape}", found, graph, rule)
+            name = ", ".join([rule, shape, *(f"{key}={value}" for key, value in options.items())])
+            compare(name, model, getattr(fastkl, rule)(model.parameters(), peer=peer, **options))
     if importlib.util.find_spec("decent_dp"):
         from decent_dp.ddp import DecentralizedDataParallel
 
         model = DecentralizedDataParallel(
             new_model(), lambda named: torch.optim.Adam(named, fused=True), topology="ring"
         )
-        report("Decent-DP, one-peer ring", measure(model, None))
+        compare("Decent-DP, one-peer ring", model, None)
         model.global_avg()
     dist.barrier()
     dist.destroy_process_group()

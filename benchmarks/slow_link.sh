@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Runs slow_link.py with each rank in a network namespace of its own, behind a slow uplink.
-# It needs root and iproute2. Usage: benchmarks/slow_link.sh [ranks ...]
+# It needs root and iproute2. Usage: [ROUND_TRIP=ms] benchmarks/slow_link.sh [ranks ...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-.venv/bin/python}
 rate=${RATE:-200mbit}
+export ROUND_TRIP=${ROUND_TRIP:-0}
 prefix=fastkl$$
 made=()
 
@@ -23,7 +24,7 @@ namespace() {
     ip -n "$1" link set lo up
 }
 
-echo "| Ranks | Method | ms, no computing | ms, computing | Hidden | Vectors sent | Vectors held |"
+echo "| Ranks | Round trip | Method | ms, no computing | ms, computing | Hidden | Vectors sent |"
 echo "| --- | --- | --- | --- | --- | --- | --- |"
 for ranks in ${@:-2 4 8}; do
     namespace "$prefix"
@@ -34,11 +35,15 @@ for ranks in ${@:-2 4 8}; do
         host=$prefix-$rank
         namespace "$host"
         ip -n "$prefix" link add name "port$rank" type veth peer name eth0 netns "$host"
-        ip -n "$prefix" link set dev "port$rank" master switch up
+        ip -n "$prefix" link set dev "port$rank" up
+        ((ROUND_TRIP)) || ip -n "$prefix" link set dev "port$rank" master switch
         ip -n "$host" address add "192.0.2.$((rank + 1))/24" dev eth0
         ip -n "$host" link set dev eth0 up
         tc -n "$host" qdisc add dev eth0 root tbf rate "$rate" burst 128kb latency 20ms
     done
+    if ((ROUND_TRIP)); then
+        ip netns exec "$prefix" "$python" -m benchmarks.slow_switch "$ranks" "$ROUND_TRIP" &
+    fi
     for ((rank = 0; rank < ranks; rank++)); do
         RANK=$rank WORLD_SIZE=$ranks MASTER_ADDR=192.0.2.1 MASTER_PORT=29500 GLOO_SOCKET_IFNAME=eth0 \
             ip netns exec "$prefix-$rank" timeout 600 "$python" -m benchmarks.slow_link &

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 
+import fastkl
 from benchmarks import one_client, timing
 from benchmarks.compiled import compiled_step
 from benchmarks.one_client import RULES, Case
@@ -89,3 +90,19 @@ def test_step(table, case, device, copy, benchmark, report):
     vector = 4 * sum(param.numel() for param in params)
     row |= {"Vectors": f"{moved / vector:.3g}", **timing.bandwidth(moved, seconds, ratios)}
     report(table, row | {name: f"{ratio:.2f}" for name, ratio in ratios.items()})
+
+
+@pytest.mark.parametrize(("bits", "degree"), [(32, 1), (32, 2), (8, 2), (4, 1), (4, 2)])
+def test_relay(bits, degree, device, copy, benchmark, report):
+    """Both kernels at the root, where every neighbour's message is added."""
+    params = one_client.parameters(Case("RelayAdam"), device)
+    ours = fastkl.RelayAdam(params, 1e-6, peer=one_client.StillPeer(degree), message_bits=bits)
+    peers = {"copy": copy, "fused Adam": torch.optim.Adam(params, lr=1e-6, fused=True).step}
+    seconds, ratios = timing.interleaved(benchmark, ours.step, peers)
+    assert all(param.isfinite().all() for param in params)
+    vector, message = sum(param.nbytes for param in params), ours.bytes_sent / ours.steps / degree
+    # The gradient and Adam's six, and for codes the second moment and the error, read and written.
+    moved = (7 if bits == 32 else 10) * vector + (degree + 2) * message
+    row = {"Bits": str(bits), "Degree": str(degree), "Vectors": f"{moved / vector:.3g}"}
+    row |= timing.bandwidth(moved, seconds, ratios)
+    report("RelayAdam on ResNet-50", row | {"fused Adam": f"{ratios['fused Adam']:.2f}"})

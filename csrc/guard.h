@@ -61,23 +61,24 @@ class Guard {
   // A parameter's state, the name of one of its tensors, and the tensor.
   using Entries = std::vector<std::tuple<py::handle, py::handle, py::handle>>;
 
-  Guard(py::capsule exchange_api, py::handle tensor_type, std::vector<Objects> groups,
-        Items state, const Entries& state_entries, const Objects& state_buffers,
-        const Objects& parameters, const std::vector<size_t>& rows,
-        py::array_t<int64_t, py::array::c_style> table)
-      : api(static_cast<const dlpack::ExchangeApi*>(
+  Guard(py::capsule exchange_api, py::handle tensor_type, py::handle storage_type,
+        std::vector<Objects> groups, Items state, const Entries& state_entries,
+        const Objects& state_buffers, const Objects& parameters,
+        const std::vector<size_t>& rows, py::array_t<int64_t, py::array::c_style> table)
+      : methods(tensor_type, storage_type),
+        api(static_cast<const dlpack::ExchangeApi*>(
             PyCapsule_GetPointer(exchange_api.ptr(), dlpack::kCapsuleName))),
         groups(std::move(groups)), state(std::move(state)), addresses(table.mutable_data()) {
     if (!api) throw py::error_already_set();
     if (api->major != 1) throw std::runtime_error("this torch has a newer DLPack: upgrade fastkl");
     if (size_t(table.size()) != 2 * rows.size()) throw std::invalid_argument("a table's size");
     for (const auto& [dict, name, tensor] : state_entries) {
-      entries.push_back({dict.ptr(), name.ptr(), watch(tensor.ptr())});
+      entries.push_back({dict.ptr(), name.ptr(), tensor.ptr(), number(methods.address, tensor.ptr())});
     }
     for (py::handle buffer : state_buffers) buffers.push_back(watch(buffer.ptr()));
     for (py::handle object : parameters) {
       Param& param = params.emplace_back(Param{watch(object.ptr())});
-      const py::object grad = object.attr(names.grad);
+      const py::object grad = get(methods.grad, object.ptr());
       param.trainable = !grad.is_none() || requires_grad(object.ptr());
       param.grad = grad.is_none() ? param.tensor.signature : watch(grad.ptr()).signature;
       if (grad.is_none()) param.grad.type = reinterpret_cast<PyTypeObject*>(tensor_type.ptr());
@@ -111,8 +112,8 @@ class Guard {
     int64_t address;
   };
   struct Entry {
-    PyObject *dict, *name;
-    Watched tensor;
+    PyObject *dict, *name, *tensor;
+    int64_t address;
   };
   struct Param {
     Watched tensor;
@@ -121,14 +122,15 @@ class Guard {
     std::optional<size_t> row{};
   };
 
-  static py::object interned(const char* name) {
-    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
-  }
-  const struct {
-    py::object grad = interned("grad"), requires_grad = interned("requires_grad"),
-               storage = interned("untyped_storage"), nbytes = interned("nbytes"),
-               offset = interned("storage_offset"), is_neg = interned("is_neg");
-  } names;
+  // Looked up once, which would otherwise take as long as calling them.
+  struct Methods {
+    Methods(py::handle tensor, py::handle storage)
+        : grad(tensor.attr("grad")), requires_grad(tensor.attr("requires_grad")),
+          storage(tensor.attr("untyped_storage")), offset(tensor.attr("storage_offset")),
+          address(tensor.attr("data_ptr")), is_neg(tensor.attr("is_neg")),
+          nbytes(storage.attr("nbytes")) {}
+    py::object grad, requires_grad, storage, offset, address, is_neg, nbytes;
+  } const methods;
 
   const dlpack::ExchangeApi* api;
   std::vector<Objects> groups;
@@ -160,22 +162,32 @@ class Guard {
     return address_of(watched.object, watched.signature) == watched.address;
   }
 
-  static py::object call(PyObject* object, const py::object& method) {
-    PyObject* result = PyObject_CallMethodNoArgs(object, method.ptr());
+  static py::object owned(PyObject* result) {
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
   }
 
+  static py::object call(const py::object& method, PyObject* object) {
+    return owned(PyObject_Vectorcall(method.ptr(), &object, 1, nullptr));
+  }
+
+  static int64_t number(const py::object& method, PyObject* object) {
+    return PyLong_AsSsize_t(call(method, object).ptr());
+  }
+
+  static py::object get(const py::object& property, PyObject* object) {
+    return owned(Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), object, nullptr));
+  }
+
   bool requires_grad(PyObject* object) const {
-    return py::getattr(object, names.requires_grad).ptr() == Py_True;
+    return get(methods.requires_grad, object).ptr() == Py_True;
   }
 
   // The address proves nothing: a storage that is freed and then made smaller can get it again.
   bool has_storage(PyObject* object, const Signature& signature) const {
     if (!signature.extent) return true;
-    const py::object storage = call(object, names.storage);
-    const int64_t bytes = PyLong_AsLongLong(call(storage.ptr(), names.nbytes).ptr());
-    const int64_t offset = PyLong_AsLongLong(call(object, names.offset).ptr());
+    const int64_t bytes = number(methods.nbytes, call(methods.storage, object).ptr());
+    const int64_t offset = number(methods.offset, object);
     uint8_t code_and_bits[2];
     std::memcpy(code_and_bits, &signature.dtype, 2);
     return (offset + signature.extent) * (code_and_bits[1] / 8) <= bytes;
@@ -201,9 +213,11 @@ class Guard {
       PyDict_Next(now, &position, &key, &value);
       if (key != param.ptr() || value != dict.ptr()) return false;
     }
+    // Kernels use the flat buffers, so these views only have to show the same memory still.
     return std::all_of(entries.begin(), entries.end(), [&](const Entry& entry) {
       return PyDict_Check(entry.dict) &&
-             PyDict_GetItem(entry.dict, entry.name) == entry.tensor.object && in_place(entry.tensor);
+             PyDict_GetItemWithError(entry.dict, entry.name) == entry.tensor &&
+             number(methods.address, entry.tensor) == entry.address;
     });
   }
 
@@ -218,7 +232,7 @@ class Guard {
       PyObject* object = param.tensor.object;
       // A parameter that has moved may now overlap another, which only the full check finds.
       if (!in_place(param.tensor)) return false;
-      const py::object grad = py::getattr(object, names.grad);
+      const py::object grad = get(methods.grad, object);
       if ((!grad.is_none() || requires_grad(object)) != param.trainable) return false;
       if (!param.row) continue;
       if (!has_storage(object, param.tensor.signature)) return false;
@@ -226,7 +240,7 @@ class Guard {
       if (!grad.is_none()) {
         at = address_of(grad.ptr(), param.grad);
         if (!at || !has_storage(grad.ptr(), param.grad)) return false;
-        if (call(grad.ptr(), names.is_neg).ptr() == Py_True) return false;
+        if (call(methods.is_neg, grad.ptr()).ptr() == Py_True) return false;
       }
       addresses[2 * *param.row] = param.tensor.address;
       addresses[2 * *param.row + 1] = *at;

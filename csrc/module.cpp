@@ -183,9 +183,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("step", &step);
   module.def("add_up", &add_up);
   py::class_<Guard>(module, "Guard")
-      .def(py::init<py::capsule, py::handle, std::vector<Guard::Objects>, Guard::Items,
-                    const Guard::Entries&, const Guard::Objects&, const Guard::Objects&,
-                    const std::vector<size_t>&, Array<int64_t>>())
+      .def(py::init<py::capsule, py::handle, py::handle, std::vector<Guard::Objects>,
+                    Guard::Items, const Guard::Entries&, const Guard::Objects&,
+                    const Guard::Objects&, const std::vector<size_t>&, Array<int64_t>>())
       .def("holds", &Guard::holds)
       .def("follow_params", &Guard::follow_params);
   module.def("sum_squares", &sum_squares, py::call_guard<py::gil_scoped_release>());

@@ -63,7 +63,8 @@ class Adder {
     const int64_t in_state = row.state_offset + first;
     T* const unsent = a.unsent ? reinterpret_cast<T*>(a.unsent) + in_state : nullptr;
     const T* const second_moment = reinterpret_cast<const T*>(a.second_moment) + in_state;
-    const bool past_cache = a.end - a.begin >= kPastCacheFrom;
+    const Row& last = a.rows[a.row_count - 1];
+    const bool past_cache = last.message_offset + last.count >= kPastCacheFrom;
     Vector<T> poison{};
     int64_t block = (row.message_offset + first) / kBlock;
     for (int64_t i = 0; i < count; i += kBlock, ++block) {

@@ -8,6 +8,7 @@ class Guard:
         self,
         exchange_api: object,
         tensor_type: type,
+        storage_type: type,
         groups: Sequence[Sequence[object]],
         state: Sequence[tuple[object, object]],
         state_entries: Sequence[tuple[object, ...]],

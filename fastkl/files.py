@@ -56,9 +56,9 @@ def load(file: Path, version: int, advice: str) -> dict[str, Any]:
 
 
 def require_format(source: object, content: Any, version: int) -> None:
-    """Refuses content whose "format" is not `version`. `source` names it in the error."""
+    """Refuses content whose "format" is not from 1 to `version`. `source` names it in the error."""
     found = content.get("format") if isinstance(content, dict) else None
     if found is None:
         raise ValueError(f"{source} was not saved by fastkl: it has no format version")
-    if found != version:
+    if found not in range(1, version + 1):
         raise ValueError(f"{source} has format version {found}: upgrade fastkl")

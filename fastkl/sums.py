@@ -75,7 +75,7 @@ class SumFormat:
         step = (scaled.abs().amax(1, True) / (2 ** (self.bits - 1) - 1)).clamp_min(_LEAST_STEP)
         rounded_up = (step.float().view(torch.int32) + 0xFFFF) & ~0xFFFF
         codes = (scaled / rounded_up.view(torch.float32)).round().int() & (2**self.bits - 1)
-        slots = codes.view(len(records), 16 // self.bits, -1) << self._shifts(codes.device)
+        slots = codes.unflatten(1, (16 // self.bits, -1)) << self._shifts(codes.device)
         records.copy_(torch.cat([rounded_up >> 16, slots.sum(1)], 1))
 
     def decode(self, message: "Sum", start: int, second_moment: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ OPTIMIZERS = {
     "qgm": fastkl.QGM,
     "relay": fastkl.RelayAdam,
 }
+GOSSIP = [name for name in OPTIMIZERS if name != "relay"]
 
 
 def small_model(seed=0):

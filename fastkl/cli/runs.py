@@ -17,8 +17,8 @@ from fastkl.recipes import experiments
 from fastkl.recipes import info as installed
 from fastkl.recipes import reproduce as reproducing
 from fastkl.recipes import train as training
-from fastkl.recipes.config import Config, parse, read_toml
-from fastkl.recipes.folder import RunFolder
+from fastkl.recipes.config import Config, read_toml
+from fastkl.recipes.folder import RunFolder, find_run
 from fastkl.recipes.job import rank
 
 _RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
@@ -80,8 +80,7 @@ def train(
     """Train one model, here or under torchrun. The same command resumes it."""
     with as_messages(_RESUME):
         settings = read_toml(file) if file else {}
-        config = parse(settings | _given(flags), str(file or "the settings"))
-        folder = RunFolder(out or Path("runs") / config.folder_name)
+        config, folder = find_run(settings | _given(flags), str(file or "the settings"), out)
         torch.set_flush_denormal(True)
         with _progress() as progress:
             task = progress.add_task("Training", total=None)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
+from fastkl import checks
 from fastkl.data.loading import LAYOUTS, SOURCES
 from fastkl.recipes import methods, networks
 
@@ -34,6 +35,7 @@ _ONLY_FOR = {
     **dict.fromkeys(
         ("rounds", "local_epochs", "participation", "delay", "privacy", "secure"), methods.FEDERATED
     ),
+    **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
     "mu": ("FedProx",),
     **dict.fromkeys(("align", "rho"), ("FedAlign",)),
 }
@@ -64,7 +66,7 @@ class Config(pydantic.BaseModel):
     model: str | None = Field(
         None, description=f"{', '.join(networks.BUILT_IN)}, or your own as module:function."
     )
-    method: str = Field("CorrectedAdam", description=f"{', '.join(methods.NAMES)}.")
+    method: str = Field("RelayAdam", description=f"{', '.join(methods.NAMES)}.")
     batch_size: Count | None = Field(None, description="Per client: 32, or 10 with a server.")
     lr: Positive | None = Field(None, description="By default the method's usual one.")
     weight_decay: float = Field(0.0, ge=0, description="As the method applies it.")
@@ -94,6 +96,13 @@ class Config(pydantic.BaseModel):
     augment: bool = Field(False, description="Random crops and left-right flips, without a server.")
     warmup: float = Field(0.0, ge=0, lt=1, description="The share of steps in which lr rises.")
     compile: bool = Field(False, description="Use torch.compile, without a server.")
+    message_bits: int = Field(32, description="RelayAdam's bits for each number: 32, 8 or 4.")
+    max_grad_norm: Positive | None = Field(None, description="RelayAdam's bound on the gradient.")
+
+    @pydantic.field_validator("message_bits")
+    @classmethod
+    def _is_a_width(cls, value: int) -> int:
+        return checks.choice("it", value, (32, 8, 4))
 
     @pydantic.field_validator(*_NAMES)
     @classmethod
@@ -139,7 +148,10 @@ class Config(pydantic.BaseModel):
     def folder_name(self) -> str:
         """The same for one run wherever it executes, and wherever a named data set is kept."""
         ignored = set(EXECUTION_SETTINGS) - ({"root"} if self.data in LAYOUTS else set())
-        settings = sorted(item for item in self.changed().items() if item[0] not in ignored)
+        changed = self.changed() | {"method": self.method}
+        if self.method == methods.FORMAT_1_DEFAULT:
+            del changed["method"]  # So that its folders keep their names.
+        settings = sorted(item for item in changed.items() if item[0] not in ignored)
         digest = hashlib.sha256(repr(settings).encode()).hexdigest()
         return f"{self.data}-{self.method}-{digest[:10]}"
 

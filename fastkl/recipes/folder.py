@@ -15,9 +15,11 @@ import tomli_w
 from torch import Tensor
 
 from fastkl import files
+from fastkl.recipes import methods
 from fastkl.recipes.config import EXECUTION_SETTINGS, Config, parse, read_toml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_RUNS = Path("runs")
 _AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial"}
 """What a run may leave if it is killed before its settings are saved."""
 _PACKAGES = (
@@ -123,6 +125,23 @@ class RunFolder:
 
     def _replace(self, name: str, text: str) -> None:
         files.write(self.path / name, text.encode())
+
+
+def find_run(
+    settings: Mapping[str, Any], origin: str, out: Path | None
+) -> tuple[Config, RunFolder]:
+    """The run that a command means. If it names no method, an existing run keeps its own."""
+    if out is not None:
+        folder = RunFolder(out)
+        held = {"method": folder.config().method} if folder.exists else {}
+        return parse({**held, **settings}, origin), folder
+    config = parse(settings, origin)
+    if "method" not in settings:
+        earlier = config.model_copy(update={"method": methods.FORMAT_1_DEFAULT})
+        folder = RunFolder(_RUNS / earlier.folder_name)
+        if folder.exists and folder.read("run.json").get("format") == 1:
+            return earlier, folder
+    return config, RunFolder(_RUNS / config.folder_name)
 
 
 def _as_json(value: Any) -> str:

@@ -46,19 +46,28 @@ class GossipTraining:
         method = {**methods.DECENTRALIZED, **methods.CENTRALIZED}[config.method]
         lr = config.lr or method.default_lr
         options = {"weight_decay": config.weight_decay, "gossip_every": config.gossip_every}
+        if config.method == "RelayAdam":
+            options |= config.model_dump(include={"message_bits", "max_grad_norm"})
         self._optimizers = [
             method.optimizer(model.parameters(), lr=lr, peer=peer, **options)
             for model, peer in zip(self.models, self._peers, strict=True)
         ]
-        self.loop = TrainingLoop(batches, backward, self._optimizers, lr, warmup=config.warmup)
         torch.manual_seed(config.seed + self._peers[0].rank)
         self._checkpoints = [
             fastkl.Checkpoints(folder, model, optimizer)
             for model, optimizer in zip(self.models, self._optimizers, strict=True)
         ]
         self.done = min([checkpoints.resume() for checkpoints in self._checkpoints])
+        if self.done and config.lr is None:
+            lr = self._resumed_lr()
+        self.loop = TrainingLoop(batches, backward, self._optimizers, lr, warmup=config.warmup)
         self._losses: list[Tensor] = []
         self._diverged = False
+
+    def _resumed_lr(self) -> float:
+        """The run keeps the default that it began with, which an upgrade may have changed."""
+        factor = schedule.lr_factor(self.done - 1, self.steps, self._job.config.warmup)
+        return float(f"{self._optimizers[0].param_groups[0]['lr'] / factor:.6g}")
 
     def _batches(self, parts: Sequence[np.ndarray], own: list[int]) -> Batches:
         """Drawn for all clients, so that a process's own are those of the simulation."""
@@ -124,7 +133,9 @@ class GossipTraining:
     def finish(self) -> TrainingResult:
         model, first = self._averaged(), self._optimizers[0]
         size = sum(param.numel() for param in model.parameters() if param.requires_grad)
-        messages = len(self._graph.targets(0, 0)) * (first.steps // first.gossip_every)
+        relays = isinstance(first, fastkl.RelayAdam)
+        links = self._graph.spanning_tree.neighbours(0) if relays else self._graph.targets(0, 0)
+        messages = len(links) * (first.steps // first.gossip_every)
         summary = {
             "diverged": self._diverged or not all(p.isfinite().all() for p in model.parameters()),
             "parameters": size,

@@ -33,6 +33,8 @@ CENTRALIZED = {
     "CentralizedAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
 }
 FEDERATED = "FedAlign", "FedAvg", "FedProx", "FedNova", "FedRDN", "SCAFFOLD"
+FORMAT_1_DEFAULT = "CorrectedAdam"
+"""The method of a run that names none, if its folder has format 1."""
 NAMES = *DECENTRALIZED, *CENTRALIZED, *FEDERATED
 
 GRAPHS: dict[str, Callable[[int], Graph]] = {

@@ -11,7 +11,7 @@ from torch import nn
 
 import fastkl
 from fastkl import topology
-from fastkl.optim.engine import gossip
+from fastkl.optim.engine import gossip, relay
 from tests.helpers import OPTIMIZERS, backward, flat, small_model, train
 
 
@@ -148,6 +148,76 @@ def growing(rank, connect, name):
     optimizer.add_param_group({"params": [extra := nn.Parameter(torch.full((20,), float(rank)))]})
     advance(model, optimizer, 3)
     return flat(model), extra.detach()
+
+
+def thaw(name, peers):
+    """Trains these peers' clients, of which client 1 is channels-last. Returns their weights."""
+    clients = []
+    for peer in peers:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 2, 3))
+        model.to(memory_format=torch.channels_last if peer.rank == 1 else torch.contiguous_format)
+        clients.append(client(name, peer, model))
+    for step in range(9):
+        for model, optimizer in clients:
+            model[0].requires_grad_(step in (2, 3, 8)).zero_grad()
+            generator = torch.Generator().manual_seed(10 * step + optimizer.peer.rank)
+            for param in (param for param in model.parameters() if param.requires_grad):
+                param.grad = torch.randn(param.shape, generator=generator)
+            optimizer.step()
+    return [flat(model) for model, _ in clients]
+
+
+def thawing(rank, connect, name):
+    return thaw(name, [connect(topology.ring(3))])[0]
+
+
+def train_wide(peers, bits, after_backward=lambda: None):
+    """A model whose sum takes several chunks, and with 32 bits more than gloo's slots hold."""
+    clients = []
+    for peer in peers:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 700), *(nn.Linear(700, 700) for _ in range(2)))
+        clients.append(client("relay", peer, model, message_bits=bits, overlap=True))
+    for step in range(3):
+        for model, optimizer in clients:
+            optimizer.zero_grad()
+            backward(model, 1000 * optimizer.peer.rank + step)
+            after_backward()
+            optimizer.step()
+    return [flat(model) for model, _ in clients]
+
+
+def wide(rank, connect, graph, bits):
+    """Also returns how many chunks had left at the end of the last backward pass."""
+    peer, early = connect(graph), []
+    (weights,) = train_wide(
+        [peer], bits, lambda: early.append(getattr(peer._transfer, "_added", 0))
+    )
+    assert torch.equal(flat(peer.average(nn.ParameterList([weights]))), weights)
+    return weights, early[-1]
+
+
+def parting(rank, connect, kind):
+    model, optimizer = client("relay", connect(topology.ring(4)))
+    advance(model, optimizer, 2)
+    if rank == 2 and kind == "lr":
+        optimizer.param_groups[0]["lr"] /= 2
+    model[0].requires_grad_(rank != 2 or kind != "frozen")
+    before = flat(model)
+    try:
+        advance(model, optimizer, 1)
+    finally:
+        assert torch.equal(flat(model), before)
+
+
+def drifting(rank, connect):
+    relay.COMPARISON_ROUNDS = 3
+    model, optimizer = client("relay", connect(topology.ring(3)), message_bits=4)
+    advance(model, optimizer, 2)
+    model[0].weight.data += rank == 2
+    advance(model, optimizer, 2)
+    return flat(model)
 
 
 def die_once_there_is(file):

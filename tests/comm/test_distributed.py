@@ -19,6 +19,8 @@ CASES = [
     ("natural", {**RARE, "message_dtype": torch.bfloat16}),
     ("corrected", {**RARE, "gossip_every": 2}),
     ("tracking", {"gossip_every": 2}),
+    ("relay", {"message_bits": 4, "max_grad_norm": 0.5, "overlap": True}),
+    ("relay", {"message_bits": 8, "gossip_every": 2}),
 ]
 LOPSIDED = topology.from_edges(4, [(0, 1), (0, 2), (1, 2), (2, 3), (3, 0)], directed=True)
 
@@ -45,7 +47,10 @@ def check_against_simulation(found, graph, cases, device="cpu"):
     [
         (topology.tree(4), CASES),
         (topology.ring(1), CASES),
-        (topology.exponential(4), [case for case in CASES if case[0] != "corrected"]),
+        (
+            topology.exponential(4),
+            [case for case in CASES if case[0] not in ("corrected", "relay")],
+        ),
         (LOPSIDED, [("sgp", {})]),
     ],
     ids=["tree", "alone", "time-varying", "directed"],
@@ -72,7 +77,7 @@ def test_batch_norm_statistics_stay_local_unless_asked(tmp_path):
     assert results(run_ranks(scripts.batch_norm, 2, tmp_path)) == [[10, 2, 10], [10, 18, 10]]
 
 
-@pytest.mark.parametrize("name", ["expectation", "corrected"])
+@pytest.mark.parametrize("name", ["expectation", "corrected", "relay"])
 def test_an_overflow_on_one_rank_skips_its_update_alone(name, tmp_path):
     weights, scales = zip(*results(run_ranks(scripts.overflow, 3, tmp_path, name)), strict=True)
     network = Network(name, topology.ring(3))
@@ -90,7 +95,7 @@ FAULTS = {"kill": "is dead", "stop": "has been silent for 4 s", "nan": "not fini
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-@pytest.mark.parametrize("name", ["expectation", "tracking"])
+@pytest.mark.parametrize("name", ["expectation", "tracking", "relay"])
 def test_every_rank_raises_and_names_the_one_that_failed(name, kind, tmp_path):
     arguments = name, topology.ring(5), kind, 2, "raise"
     for outcome in run_ranks(scripts.fault, 5, tmp_path, *arguments, absent=[2]).values():
@@ -151,13 +156,13 @@ def test_rank_0s_weights_can_be_taken(tmp_path):
     assert_identical(found, Network("expectation", topology.tree(4)).run(3).weights())
 
 
-@pytest.mark.parametrize("name", ["expectation", "qgm"])
+@pytest.mark.parametrize("name", ["expectation", "qgm", "relay"])
 def test_unequal_data_finishes_together_through_batches(name, tmp_path):
     assert results(run_ranks(scripts.unequal_data, 2, tmp_path, name, "batches")) == [10, 10]
 
 
 @pytest.mark.parametrize("how", ["exit", "average"])
-@pytest.mark.parametrize("name", ["expectation", "qgm"])
+@pytest.mark.parametrize("name", ["expectation", "qgm", "relay"])
 def test_without_batches_the_error_says_why(name, how, tmp_path):
     outcome = run_ranks(scripts.unequal_data, 2, tmp_path, name, how)[1]
     assert re.match(r"PeerError: client 0 .*peer\.batches\(loader\)", outcome["error"])
@@ -174,6 +179,39 @@ def test_a_group_added_on_every_rank(name, tmp_path):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["expectation", "corrected", "relay"])
+def test_freezing_unfreezing_and_mixed_memory_formats(name, tmp_path):
+    found = results(run_ranks(scripts.thawing, 3, tmp_path, name))
+    peers = fastkl.simulate(topology.ring(3), [10, 20, 30])
+    assert_identical(found, scripts.thaw(name, peers))
+
+
+@pytest.mark.parametrize("bits", [32, 4])
+def test_chunks_leave_during_the_backward_pass_and_change_no_bit(bits, tmp_path):
+    graph = topology.ring(5)
+    found = results(run_ranks(scripts.wide, 5, tmp_path, graph, bits))
+    expected = scripts.train_wide(fastkl.simulate(graph, [10, 20, 30, 40, 50]), bits)
+    assert_identical([weights for weights, _ in found], expected)
+    # Client 2 is a leaf, so it waits for no one.
+    assert found[2][1] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("lr", "disagree on a hyperparameter"), ("frozen", "train different parameters")],
+)
+def test_relaying_ranks_that_would_part_stop_before_any_steps(kind, message, tmp_path):
+    for outcome in run_ranks(scripts.parting, 4, tmp_path, kind).values():
+        assert re.match(f"(Peer|Value)Error: .*{message}", outcome["error"])
+
+
+def test_a_relaying_rank_that_has_drifted_gets_rank_0s_weights(tmp_path):
+    outcomes = run_ranks(scripts.drifting, 3, tmp_path)
+    first, *others = results(outcomes)
+    assert_identical(others, [first, first])
+    assert [len(outcome["warnings"]) for outcome in outcomes.values()] == [0, 0, 1]
+
+
 def simulated(name, folder, until):
     network = Network(name, topology.ring(3))
     pairs = zip(network.models, network.optimizers, strict=True)
@@ -185,7 +223,7 @@ def simulated(name, folder, until):
     return start, network.weights()
 
 
-@pytest.mark.parametrize("name", ["expectation", "corrected", "sgp"])
+@pytest.mark.parametrize("name", ["expectation", "corrected", "sgp", "relay"])
 def test_from_simulation_through_a_kill_in_a_save_and_back(name, tmp_path):
     folder = tmp_path / "checkpoints"
     simulated(name, folder, 4)

@@ -5,10 +5,18 @@ from torch import nn
 import fastkl
 from fastkl import PeerError
 from fastkl.topology import ring, tree
-from tests.helpers import OPTIMIZERS, Network, assert_identical, backward, small_model, snapshot
+from tests.helpers import (
+    GOSSIP,
+    OPTIMIZERS,
+    Network,
+    assert_identical,
+    backward,
+    small_model,
+    snapshot,
+)
 
 every_rule = pytest.mark.parametrize("name", OPTIMIZERS)
-SURVIVORS = [name for name in OPTIMIZERS if name not in ("corrected", "tracking")]
+SURVIVORS = [name for name in GOSSIP if name not in ("corrected", "tracking")]
 
 
 @every_rule
@@ -47,7 +55,7 @@ def test_weights_copied_after_the_optimizer_was_built_count_as_initial():
     assert network.run(2).optimizers[2].steps == 2
 
 
-@every_rule
+@pytest.mark.parametrize("name", GOSSIP)
 def test_every_client_may_add_a_group_between_rounds(name):
     network = Network(name, ring(3)).run(3)
     extras = [nn.Parameter(torch.full((20,), float(client))) for client in range(3)]

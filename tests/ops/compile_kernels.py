@@ -12,22 +12,23 @@ import tempfile
 import torch
 import triton
 from fastkl_kernels.driver import step_kernel
+from fastkl_kernels.relay import add_up_kernel
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from fastkl.ops.step import tuning
 from fastkl.ops.step.triton import TritonStep
-from tests.ops.passes import PHASES, random_pass
+from tests.ops.passes import PHASES, random_pass, random_sum
 
 
-def compile_launch(arguments, target):
+def compile_launch(kernel, arguments, capability):
     """Binds and specialises the arguments just as a launch does."""
-    compiler = make_backend(target)
-    bind = create_function_from_signature(step_kernel.signature, step_kernel.params, compiler)
+    compiler = make_backend(target := GPUTarget("cuda", capability, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
     bound, specialization, options = bind(**arguments)
-    options, *source = step_kernel._pack_args(compiler, arguments, bound, specialization, options)
-    return triton.compile(ASTSource(step_kernel, *source), target=target, options=vars(options))
+    options, *source = kernel._pack_args(compiler, arguments, bound, specialization, options)
+    return triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
 
 
 def describe(kernel):
@@ -68,7 +69,23 @@ def main(capability):
         if name == "alone":
             args = args._replace(inbox=None, outbox=None)
         (arguments,) = TritonStep(*work[:3]).launches(args)
-        report[name] = describe(compile_launch(arguments, GPUTarget("cuda", capability, 32)))
+        report[name] = describe(compile_launch(step_kernel, arguments, capability))
+    tuning.blocks_for = lambda _: tuning.DEFAULT
+    for bits in (None, 8, 4):
+        work, args = random_sum(0, [torch.float32], bits, 2, shapes=[(64,)])
+        prepared, one = TritonStep(*work[:3]), torch.ones(())
+        (arguments,) = prepared.launches(work.args._replace(total=args.out))
+        report[f"sum, stepping, {bits}"] = describe(
+            compile_launch(step_kernel, arguments, capability)
+        )
+        forms = {"adding": args._replace(loss_scale=one, overflow=one)}
+        if bits == 4:
+            forms["holding"] = args._replace(out=None, received=(), squares=None)
+            forms["held"] = args._replace(weights=(), squares=None)
+        for form, each in forms.items():
+            ((_, arguments),) = prepared.sum_launches(each)
+            kernel = compile_launch(add_up_kernel, arguments, capability)
+            report[f"sum, {form}, {bits}"] = describe(kernel)
     print(json.dumps(report))
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import fastkl
+from fastkl.flat import Layout
 from fastkl.messages import HEADER, Message, MessageFormat
 from fastkl.ops import (
     GroupScalars,
@@ -16,8 +17,10 @@ from fastkl.ops import (
     ParamSet,
     Phase,
     StateVectors,
+    SumArgs,
     select_backend,
 )
+from fastkl.sums import BLOCK, SumFormat
 
 
 def built_in_phases():
@@ -134,6 +137,45 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
     )  # fmt: skip
     state = StateVectors(layout, steps.to(device), vectors, residual)
     return Work(params, state, MessageFormat(visited, sent_as, params.device), args)
+
+
+def random_sum(seed, dtypes, bits, children, device="cpu", shapes=None):
+    """The work of stepping on a sum, and the arguments for adding one up."""
+    work = random_pass(PHASES["euclidean-2"], seed, dtypes, 0, device, shapes)
+    params, old, generator = work.params, work.state, torch.Generator().manual_seed(seed)
+    params.layout = layout = Layout(old.layout.shapes, old.layout.orders, BLOCK)
+
+    def padded(vector):
+        new = vector.new_zeros(layout.size)
+        for index in layout.offsets:
+            layout.view(new, index).copy_(old.layout.view(vector, index))
+        return new
+
+    def noise(length):
+        return torch.randn(length, generator=generator).to(old.steps)
+
+    vectors = {**old.vectors, "unsent": noise(old.layout.size)}
+    residual = None if old.residual is None else padded(old.residual)
+    state = StateVectors(layout, old.steps, {n: padded(v) for n, v in vectors.items()}, residual)
+    sums = SumFormat(layout.only(params.trainable), params.state_dtype, params.device, bits)
+
+    def message():
+        made = sums.allocate()
+        for index in sums.layout.offsets:
+            own, sent = layout.span(index), sums.layout.span(index)
+            values = padded(noise(old.layout.size))[own.start : own.stop]
+            if len(values):
+                second_moment = state.vectors["exp_avg_sq"][own.start : own.stop]
+                sums.encode(made, sent.start, values, second_moment)
+        return made
+
+    args = SumArgs(
+        sums, sums.whole.elements, sums.allocate().header, 3, [0.3, -0.7],
+        work.args.loss_scale, work.args.overflow, [message() for _ in range(children)],
+        sums.allocate(), squares=noise(sums.layout.size // BLOCK),
+    )  # fmt: skip
+    message_format = MessageFormat(sums.layout, params.state_dtype, params.device)
+    return Work(params, state, message_format, work.args._replace(inbox=None, outbox=None)), args
 
 
 def in_float64(work):

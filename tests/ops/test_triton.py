@@ -34,6 +34,10 @@ def test_kernels_compile_to_128_bit_loads_without_spills(capability, request):
     for name, kernel in report.items():
         phase = PHASES.get(name, PHASES["expectation-2"])
         assert kernel["spilled"] == 0, name
+        if name.startswith("sum"):
+            assert kernel["wide loads"] >= 2 + ("stepping" in name), name
+            assert kernel["wide stores"] >= 1, name
+            continue
         assert kernel["wide loads"] >= vectors_read(phase) - (name == "alone"), name
         assert kernel["wide stores"] >= 1 + len(phase.state) - len(phase.read_only), name
 
@@ -47,8 +51,9 @@ def test_one_launch_per_dtype():
 
 
 @pytest.mark.gpu
-def test_a_step_never_waits_for_the_device():
-    network = Network("expectation", fastkl.topology.ring(3), device="cuda").run(3)
+@pytest.mark.parametrize("name", ["expectation", "relay"])
+def test_a_step_never_waits_for_the_device(name):
+    network = Network(name, fastkl.topology.ring(3), device="cuda").run(3)
     model = small_model().cuda()
     lone = fastkl.KLAdam(model.parameters(), lr=torch.tensor(0.01, device="cuda"))
     lone.grad_scale, lone.found_inf = torch.ones((), device="cuda"), torch.zeros((), device="cuda")

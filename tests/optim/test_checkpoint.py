@@ -32,7 +32,9 @@ def test_a_network_resumes_bit_for_bit(name, stop, options, monkeypatch):
     monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
     if name in ("expectation", "natural", "corrected"):
         options = {**options, "precision_every": 4}
-    graph = {"corrected": star(4), "sgp": star(4)}.get(name, exponential(4))
+    if name == "relay" and options:
+        options = {"gossip_every": 2, "message_bits": 4}
+    graph = star(4) if name in ("corrected", "sgp", "relay") else exponential(4)
     first = Network(name, graph, **options).run(stop)
     # The second has trained already, as when a run rolls back.
     second = restore(Network(name, graph, **options).run(3), first).run(6)

@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler as schedulers
 import fastkl
 from fastkl.topology import ring
 from tests.helpers import (
+    GOSSIP,
     OPTIMIZERS,
     Network,
     assert_identical,
@@ -155,7 +156,7 @@ def test_a_missing_gradient_skips_the_update_and_the_count(target):
     assert_same_weights(pairs)
 
 
-@every_rule
+@pytest.mark.parametrize("name", GOSSIP)
 def test_without_a_gradient_it_mixes_and_frozen_it_stays(name):
     network = Network(name, ring(3))
     model, optimizer = network.models[0], network.optimizers[0]

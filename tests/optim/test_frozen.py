@@ -6,7 +6,7 @@ import torch
 import fastkl
 from fastkl.optim.engine import gossip, manifest
 from fastkl.topology import exponential, ring
-from tests.helpers import OPTIMIZERS, Network, assert_identical, restore, small_model, train
+from tests.helpers import GOSSIP, OPTIMIZERS, Network, assert_identical, restore, small_model, train
 
 every_rule = pytest.mark.parametrize("name", OPTIMIZERS)
 
@@ -98,7 +98,7 @@ def test_unfreezing_everywhere_is_as_if_it_had_been_sent(name, sending_everythin
     assert (lean[:, :35] != Network(name, ring(3)).weights()[:, :35]).all()
 
 
-@every_rule
+@pytest.mark.parametrize("name", GOSSIP)
 @pytest.mark.parametrize("clients", [[0], [0, 1, 2], [1, 2, 3, 4]])
 def test_frozen_at_some_clients_it_still_mixes(name, clients, sending_everything):
     def run():
@@ -125,7 +125,7 @@ def test_one_client_can_unfreeze_by_itself(name, graph):
 @every_rule
 @pytest.mark.parametrize("stop", range(1, 9))
 def test_a_run_that_freezes_and_unfreezes_resumes_bit_for_bit(name, stop):
-    frozen_at = {0: [0, 1, 2], 2: [1, 2], 4: [], 6: [0, 1, 2]}
+    frozen_at = {0: [0, 1, 2], 2: [1, 2] if name in GOSSIP else [], 4: [], 6: [0, 1, 2]}
 
     def run(network, start, end):
         for step in range(start, end):

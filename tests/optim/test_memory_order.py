@@ -69,7 +69,8 @@ def test_a_format_can_change_between_rounds(name, clients, monkeypatch):
     for client in clients:
         network.models[client].to(memory_format=LAST)
     assert_same(network.run(7).weights(), Convolutions(name, [FIRST] * 3).run(10).weights())
-    assert not network.optimizers[1]._prepared.table.rows[:, PARAM_STRIDES].any()
+    # A relayed sum keeps the order that the clients agreed on.
+    assert network.optimizers[1]._prepared.table.rows[:, PARAM_STRIDES].any() == (name == "relay")
 
 
 @every_rule

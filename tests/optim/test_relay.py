@@ -298,3 +298,13 @@ def test_overlap_changes_nothing_and_refuses_gradients_that_change_later():
     scaler.scale(network.models[0](torch.ones(5)).sum()).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(network.optimizers[0])
+
+
+def test_a_group_added_later_starts_from_the_first_clients_values():
+    network = Network("relay", ring(3), message_bits=4).run(3)
+    extras = [nn.Parameter(torch.full((20,), 1.0 + client)) for client in range(3)]
+    for optimizer, extra in zip(network.optimizers, extras, strict=True):
+        optimizer.add_param_group({"params": [extra]})
+    with pytest.warns(UserWarning, match="weights differed"):
+        network.run(2)
+    assert torch.equal(torch.stack(extras), torch.ones(3, 20))

@@ -2,7 +2,7 @@
 
 import operator
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from fastkl import _C
 from fastkl.ops.step.prepared import Groups, PreparedStep, State
@@ -26,7 +26,9 @@ class GuardedStep(PreparedStep):
             self.table.indices,
             self.table.addresses,
         )
-        self._guard = _C.Guard(Tensor.__dlpack_c_exchange_api__, Tensor, *self._watched)
+        self._guard = _C.Guard(
+            Tensor.__dlpack_c_exchange_api__, Tensor, UntypedStorage, *self._watched
+        )
 
     def holds(self, groups: Groups, state: State) -> bool:
         return self._guard.holds(list(map(_params_of, groups)), state)

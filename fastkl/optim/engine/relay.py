@@ -47,7 +47,7 @@ class Relay(Rounds):
         self.buffers: SumBuffers | None = None
         self.model_digest = 0
         self.compared = False
-        """Whether the clients' weights and moments have been compared since the start."""
+        """Whether the clients have compared their weights since the model last changed."""
         self.last_mark: Callable[[], int] = int
         """On a GPU, reads the last round's mark of a sum that was not finite."""
         self._with_gradient = state.with_gradient
@@ -97,4 +97,5 @@ class Relay(Rounds):
             lambda first: [(p.shape, memory_order(p)) for p in first.params]
         )
         self._orders = [list(shape) for shape, _ in found or ()], [tuple(o) for _, o in found or ()]
+        self.compared = False
         self.follow(params)
