@@ -38,12 +38,11 @@ sanitize: $(VENV)/installed
 		tests/optim/test_drop_in.py tests/optim/test_bad_input.py tests/privacy/test_mechanisms.py
 
 # It installs nothing: $(PYTHON) must have torch, triton, numpy, setuptools, pybind11, ninja, pytest
-# and pytest-benchmark.
+# and pytest-benchmark. STAGES names some stages, and may hold --out and --root.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels
 gpu-check:
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
-	$(PYTHON) setup.py --quiet egg_info build_ext --inplace
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(STAGES)
 
 %/bin/python:
 	$(PYTHON) -m venv $*

@@ -73,7 +73,7 @@ class Guard {
     if (api->major != 1) throw std::runtime_error("this torch has a newer DLPack: upgrade fastkl");
     if (size_t(table.size()) != 2 * rows.size()) throw std::invalid_argument("a table's size");
     for (const auto& [dict, name, tensor] : state_entries) {
-      entries.push_back({dict.ptr(), name.ptr(), tensor.ptr(), number(methods.address, tensor.ptr())});
+      entries.push_back({dict.ptr(), name.ptr(), watch(tensor.ptr())});
     }
     for (py::handle buffer : state_buffers) buffers.push_back(watch(buffer.ptr()));
     for (py::handle object : parameters) {
@@ -112,8 +112,8 @@ class Guard {
     int64_t address;
   };
   struct Entry {
-    PyObject *dict, *name, *tensor;
-    int64_t address;
+    PyObject *dict, *name;
+    Watched tensor;
   };
   struct Param {
     Watched tensor;
@@ -127,9 +127,8 @@ class Guard {
     Methods(py::handle tensor, py::handle storage)
         : grad(tensor.attr("grad")), requires_grad(tensor.attr("requires_grad")),
           storage(tensor.attr("untyped_storage")), offset(tensor.attr("storage_offset")),
-          address(tensor.attr("data_ptr")), is_neg(tensor.attr("is_neg")),
-          nbytes(storage.attr("nbytes")) {}
-    py::object grad, requires_grad, storage, offset, address, is_neg, nbytes;
+          is_neg(tensor.attr("is_neg")), nbytes(storage.attr("nbytes")) {}
+    py::object grad, requires_grad, storage, offset, is_neg, nbytes;
   } const methods;
 
   const dlpack::ExchangeApi* api;
@@ -213,11 +212,10 @@ class Guard {
       PyDict_Next(now, &position, &key, &value);
       if (key != param.ptr() || value != dict.ptr()) return false;
     }
-    // Kernels use the flat buffers, so these views only have to show the same memory still.
     return std::all_of(entries.begin(), entries.end(), [&](const Entry& entry) {
       return PyDict_Check(entry.dict) &&
-             PyDict_GetItemWithError(entry.dict, entry.name) == entry.tensor &&
-             number(methods.address, entry.tensor) == entry.address;
+             PyDict_GetItemWithError(entry.dict, entry.name) == entry.tensor.object &&
+             in_place(entry.tensor);
     });
   }
 

@@ -14,8 +14,11 @@ struct ExactFormat {
   static FASTKL_INLINE Vector<T> widen(Vector<T> stored) { return stored; }
 };
 
+// A NaN need not survive here, since it marks the whole message as not finite.
 struct BFloat16Format : BFloat16 {
   using Stored = uint16_t;
+  static FASTKL_INLINE Floats round(Floats value) { return round_number(value); }
+  static FASTKL_INLINE Halves narrow(Floats value) { return to_halves(bits<Words>(round(value)) >> 16); }
 };
 
 // Weighted sums over the neighbours.
@@ -36,6 +39,7 @@ struct Lanes {
   using V = Pack<Vector<T>, N>;
   using Stored = typename Format::Stored;
   using Packed = Pack<decltype(Format::narrow(Vector<T>{})), N>;
+  static constexpr bool kExact = sizeof(Stored) == sizeof(T);
 
   int64_t at = 0;  // in the run of elements that the pointers start at
   V x{}, g{};
@@ -76,18 +80,20 @@ struct Lanes {
   template <class Function>
   FASTKL_INLINE Sums<T, V> sums(Function terms) const {
     const V published = sent(x);
-    Sums<T, V> sums{};
+    // Not a Sums, which the compiler would clear with a slow memset and keep in memory.
+    T weight_sum = 0;
+    V pull{}, first{}, second{};
     for (int64_t j = 0; j < degree; ++j) {
       const Neighbour& neighbour = neighbours[j];
       const T weight = neighbour.weight;
       const V delta = read(neighbour.main, kHeader + at) - published;
       const Terms<V> term = terms(delta, read(neighbour.moment, at));
-      sums.weight_sum += weight;
-      sums.pull += weight * delta;
-      sums.first += weight * term.first;
-      sums.second += weight * term.second;
+      weight_sum += weight;
+      pull += weight * delta;
+      first += weight * term.first;
+      second += weight * term.second;
     }
-    return sums;
+    return {weight_sum, pull, first, second};
   }
 
   FASTKL_INLINE void publish(V value) {
@@ -120,7 +126,11 @@ struct Lanes {
   }
 
   FASTKL_INLINE void write(Stored* to, V value) {
-    for (const Vector<T>& part : sent(value).parts) poison += part * T(0);
+    // NaN if the value is not finite, or rounds to infinity. Summed first, to keep the chain short.
+    const V lost = value - sent(value);
+    Vector<T> sum = lost.parts[0];
+    for (int i = 1; i < N; ++i) sum += lost.parts[i];
+    poison += sum * T(0);
     value.template map<Format::narrow>().write(to);
   }
 };

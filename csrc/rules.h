@@ -30,12 +30,20 @@ struct Adam : ReadsGradient {
     if (kGeometry == Geometry::kEuclidean || !lanes.has_moments()) {
       lanes.x += lanes.pull(lanes.x);
     } else if constexpr (kGeometry == Geometry::kExpectation) {
-      const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, delta * delta}; });
-      const V own = reciprocal(s.prior + s.samples * s.unbias2_before * v);
-      const V variance = mix_positive(own, lanes.sent(own), sums.weight_sum, sums.first) +
-                         max(sums.second - sums.pull * sums.pull, V{});
+      const auto terms = [](V delta, V other) { return Terms<V>{other, delta * delta}; };
+      V precision = s.prior + s.samples * s.unbias2_before * v;
+      // It comes first so that it runs while the messages are read.
+      const V own = L::kExact ? V{} : reciprocal(precision);
+      const auto sums = lanes.sums(terms);
+      const V spread = max(sums.second - sums.pull * sums.pull, V{});
+      if constexpr (L::kExact) {
+        // With no rounding to cancel, this client's variance need not be worked out.
+        precision /= max(1 - sums.weight_sum, T(0)) + precision * (sums.first + spread);
+      } else {
+        precision = reciprocal(mix_positive(own, lanes.sent(own), sums.weight_sum, sums.first) + spread);
+      }
       const V mean = m * s.unbias1_before;
-      v = max((reciprocal(variance) - s.prior) * s.per_sample, mean * mean) * s.bias2_before;
+      v = max((precision - s.prior) * s.per_sample, mean * mean) * s.bias2_before;
       lanes.x += sums.pull;
     } else {
       const auto sums = lanes.sums([](V delta, V other) { return Terms<V>{other, other * delta}; });
@@ -44,18 +52,19 @@ struct Adam : ReadsGradient {
       v = max((precision - s.prior) * s.per_sample, V{}) * s.bias2_before;
       lanes.x += sums.second / precision;
     }
-    if (s.has_grad) {
-      m += s.one_minus_beta1 * (lanes.g + s.floor * lanes.x - m);
-      v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
-      lanes.x = s.decay_factor * lanes.x - s.lr * s.unbias1 * m / (sqrt(v * s.unbias2 + s.floor) + s.eps);
-    }
-    lanes.set(0, m);
+    if (s.has_grad) v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
     lanes.set(1, v);
-    lanes.publish(lanes.x);
+    const V root = sqrt(v * s.unbias2 + s.floor);
     if (kGeometry != Geometry::kEuclidean && lanes.publishes_moment()) {
       const V precision = s.prior + s.samples * s.unbias2 * v;
       lanes.publish_moment(kGeometry == Geometry::kNatural ? precision : reciprocal(precision));
     }
+    if (s.has_grad) {
+      m += s.one_minus_beta1 * (lanes.g + s.floor * lanes.x - m);
+      lanes.x = s.decay_factor * lanes.x - s.lr * s.unbias1 * m / (root + s.eps);
+    }
+    lanes.set(0, m);
+    lanes.publish(lanes.x);
   }
 };
 

@@ -118,10 +118,13 @@ FASTKL_INLINE Halves to_halves(Words words) {
 }
 
 struct BFloat16 {
-  static FASTKL_INLINE Floats round(Floats value) {
+  // It may turn a NaN into a number.
+  static FASTKL_INLINE Floats round_number(Floats value) {
     const Words word = bits<Words>(value);
-    const Words nearest_even = (word + 0x7fff + ((word >> 16) & 1)) & 0xffff0000;
-    return bits<Floats>(value == value ? nearest_even : Words{} + 0x7fc00000);
+    return bits<Floats>((word + 0x7fff + ((word >> 16) & 1)) & 0xffff0000);
+  }
+  static FASTKL_INLINE Floats round(Floats value) {
+    return value == value ? round_number(value) : bits<Floats>(Words{} + 0x7fc00000);
   }
   static FASTKL_INLINE Floats widen(Halves stored) {
 #if defined(__AVX512F__)

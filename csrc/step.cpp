@@ -209,6 +209,7 @@ class Driver {
     bool finite = true;
     for (int start = 0; start < run.count; start += kBurst) {
       const int length = min(kBurst, run.count - start);
+      if (N > 1) next.ahead_of<kBurst>(start);
       [[maybe_unused]] alignas(64) T decoded[kBlock];
       const T* sum = kTakesSums && run.sum ? run.sum + start : nullptr;
       if constexpr (kTakesCodes && N > 1) {
@@ -220,7 +221,6 @@ class Driver {
       }
       for (int i = start; i < start + length; i += N * kLanes<T>) {
         lanes.at = i;
-        if (N > 1 && i % 16 == 0) next.ahead_of<N * kLanes<T>>(i);
         lanes.main_to = bursts[0] + (i - start);
         lanes.moment_to = bursts[1] + (i - start);
         if constexpr (kMayBeHalves) {

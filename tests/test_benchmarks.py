@@ -2,16 +2,18 @@
 
 import copy
 import json
+import re
 from functools import partial
 
 import pytest
 import torch
 
-from benchmarks import one_client, shapes, tune
+from benchmarks import gpu_check, one_client, shapes, tune
 from benchmarks.one_client import Case
 from benchmarks.torch_rules import TorchRule
 from fastkl import models
 from fastkl.ops.step import tuning
+from fastkl.recipes import reproduce
 
 
 def test_the_shapes_are_the_real_networks():
@@ -68,3 +70,27 @@ def test_tuning_records_a_candidate(tmp_path, monkeypatch):
     recorded = json.loads(tuning.FILE.read_text())
     assert recorded["another"] == [512, 2]
     assert tuple(recorded["this"]) in tuning.CANDIDATES
+
+
+def test_gpu_check_keeps_each_stage_and_goes_on_from_there(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_check, "LIMIT_SECONDS", 3)
+    hangs = ["-c", "import time; print('half'); time.sleep(60)"]
+    stages = {"first": [["-c", "print(6 * 7)"]], "second": [hangs]}
+    assert gpu_check.run_stages(stages, tmp_path, "a") == ["second"]
+    assert (tmp_path / "second.log").read_text().startswith("half\nstopped")
+    assert "42" in capsys.readouterr().out
+    stages["second"] = [["-c", "pass"]]
+    assert gpu_check.run_stages(stages, tmp_path, "a") == []
+    assert "42" not in capsys.readouterr().out
+    gpu_check.run_stages(stages, tmp_path, "other sources")
+    assert "42" in capsys.readouterr().out
+
+
+def test_gpu_check_covers_every_gpu_test_and_medium_run(request, tmp_path):
+    root = request.config.rootpath
+    covered = [root / path for paths in gpu_check.TESTS.values() for path in paths]
+    for file in root.glob("tests/*/test_*.py"):
+        if re.search(r"mark\.gpu|def test.*\btarget\b", file.read_text(encoding="utf-8")):
+            assert any(file.is_relative_to(path) for path in covered), file
+    runs = reproduce.plan(["all"], "medium", tmp_path, {}).runs.values()
+    assert tuple(config.method for config in runs) == gpu_check.MEDIUM

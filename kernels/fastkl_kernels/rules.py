@@ -92,9 +92,16 @@ def expectation(
         if sums.mixes:
             variances, squares = sums.terms
             spread = maximum(squares - sums.pull * sums.pull, 0)
-            variance = invert(_precision(v, s, s.steps_before))
-            sent = rounded(variance, SENT_AS)
-            precision = invert(_mix_positive(variance, sent, sums.weight_sum, variances) + spread)
+            precision = _precision(v, s, s.steps_before)
+            if precision.dtype == SENT_AS:
+                # With no rounding to cancel, this client's variance need not be worked out.
+                kept = tl.maximum(1 - sums.weight_sum, 0)
+                precision = divide(precision, kept + precision * (variances + spread))
+            else:
+                variance = invert(precision)
+                sent = rounded(variance, SENT_AS)
+                mixed = _mix_positive(variance, sent, sums.weight_sum, variances)
+                precision = invert(mixed + spread)
             mean = m * unbias(s.log_beta1, s.steps_before)
             v = _second_moment(precision, mean * mean, s)
     x, m, v = _adam(x + sums.pull, g, m, v, s)

@@ -44,7 +44,7 @@ def check_adding(work, args, backend):
     twin = sums.allocate()
     sums.encode(twin, 0, expected.to(sums.dtype), second_moment)
     if sums.bits:
-        assert (twin.records != args.out.records).float().mean() < 0.02
+        assert (twin.records != args.out.records).sum() <= 0.02 * len(twin.records)
     else:
         assert not left.any()
 

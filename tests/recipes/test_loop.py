@@ -71,11 +71,16 @@ class Stateful(Network):
 
 
 @pytest.fixture
-def settings(tmp_path, monkeypatch):
+def exact_convolutions():
+    """torch's own test suite, once imported, forbids setting these flags directly."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch, exact_convolutions):
     write_classes(tmp_path / "images")
     monkeypatch.setitem(sys.modules, "networks_of_a_user", sys.modules[__name__])
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     return {
         "data": "classes",
         "root": str(tmp_path / "images"),

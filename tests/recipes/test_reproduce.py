@@ -92,10 +92,11 @@ def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(t
     assert {(line["mean"], line["runs"]) for line in lines(tmp_path)} == {("", "0")}
 
 
-def test_the_medium_scale_is_four_runs_of_one_size(tmp_path):
+def test_the_medium_scale_is_five_runs_of_one_size(tmp_path):
     runs = reproduce.plan(["all"], "medium", tmp_path, {}).runs.values()
-    assert [c.method for c in runs] == ["CentralizedAdam", "CorrectedAdam", "KLAdam", "QGM"]
-    assert [c.batch for c in runs] == [256, 32, 32, 32]
+    methods = ["CentralizedAdam", "RelayAdam", "CorrectedAdam", "KLAdam", "QGM"]
+    assert [c.method for c in runs] == methods
+    assert [c.batch for c in runs] == [256, 32, 32, 32, 32]
     assert {c.alpha for c in runs} == {0.01}
     assert {(c.data, c.samples, c.size, c.model, c.epochs, c.augment, c.compile) for c in runs} == {
         ("cifar100", None, None, "resnet18", 20, True, True)

@@ -184,9 +184,19 @@ def test_the_log_is_shown_only_when_asked_for(own):
 
 def test_folder_names_are_those_of_the_first_release():
     settings = {"data": "cifar100", "model": "resnet18", "samples": 2000, "epochs": 1}
+    settings |= {"method": "CorrectedAdam"}
     assert parse(settings).folder_name == "cifar100-CorrectedAdam-687a854531"
     assert parse(settings | {"compile": True}).folder_name == parse(settings).folder_name
     assert parse(settings | {"augment": True}).folder_name != parse(settings).folder_name
+
+
+def test_the_default_relays_and_four_bits_reach_it(own, tmp_path):
+    succeeds("train", *flags(own), "--clients=4", "--epochs=1", "--message-bits=4")
+    (path,) = (tmp_path / "runs").iterdir()
+    result = RunFolder(path).read("result.json")
+    assert "-RelayAdam-" in path.name
+    assert result["consensus_error"] == 0
+    assert 34 / 256 < result["vectors_sent"] < 0.14
 
 
 def test_data_is_held_once_and_corrupted_by_client(own):
@@ -223,12 +233,14 @@ def test_a_clients_test_images_have_its_classes(own):
         ("method = 'FedAvg'\nprivacy = 'record'", "needs epsilon"),
         ("model = 'absent:network'", "can't import the model"),
         ("model = 'small-unet'", "but the data needs (2, 2)"),
-        ("method = 'FedAvg'\ncompile = true", "compile is for CorrectedAdam"),
+        ("method = 'FedAvg'\ncompile = true", "compile is for RelayAdam"),
         ("method = 'SCAFFOLD'\naugment = true", "and not for SCAFFOLD"),
-        ("method = 'FedAvg'\nwarmup = 0.1", "warmup is for CorrectedAdam"),
+        ("method = 'FedAvg'\nwarmup = 0.1", "warmup is for RelayAdam"),
         ("warmup = 100", "warmup: it should be less than 1"),
         ("clients = 100", "too few for 100 clients"),
-        ("graph = 'exponential'", "CorrectedAdam is stable only"),
+        ("graph = 'exponential'", "RelayAdam sums up and down fixed two-way links"),
+        ("message_bits = 16", "message_bits: it must be one of 32, 8, 4, not 16"),
+        ("method = 'QGM'\nmessage_bits = 4", "message_bits is for RelayAdam, and not for QGM"),
         ("method = 'FedRDN'\nprivacy = 'record'\nepsilon = 1", "shares exact statistics"),
     ],
 )

@@ -69,3 +69,18 @@ def test_a_released_run_folder_resumes_and_is_reported(kept, monkeypatch):
 
     RunFolder(kept / "finished-run").write("run.json", {"format": 99})
     assert "format version 99: upgrade fastkl" in fails("report", "finished-run")
+
+
+@pytest.mark.parametrize("out", [[], ["--out=interrupted-run"]])
+def test_the_released_command_finds_its_run_and_keeps_its_defaults(out, kept, monkeypatch):
+    monkeypatch.chdir(kept)
+    write_classes(kept / "images")
+    run = Path("interrupted-run")
+    if not out:
+        Path("runs").mkdir()
+        run = run.rename(Path("runs") / RunFolder(run).config().folder_name)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in saved.RUN.items()]
+    assert "step 4/" not in succeeds("train", *flags, *out)
+    torch.testing.assert_close(
+        *(safetensors.torch.load_file(f"{r}/model.safetensors") for r in (run, "finished-run"))
+    )
