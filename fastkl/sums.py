@@ -18,7 +18,7 @@ BLOCK = 64
 NOT_FINITE, NORM, PRESENT = 0, 1, 2
 """Places in the header. From PRESENT on, each parameter has a 1 if some client had its gradient."""
 
-_MOST_CHUNKS, _LEAST_CHUNK_BYTES = 32, 1 << 15
+_MOST_CHUNKS, _LEAST_CHUNK_BYTES = 32, 1 << 16
 # Keeps the rounding error of a gradient that stays zero from shrinking into subnormals.
 _LEAST_STEP = 2.0**-60
 

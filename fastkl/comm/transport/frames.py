@@ -23,9 +23,10 @@ class Kind(enum.IntEnum):
     CONTROL = 1  # a control message: part of a collective, or of a server's request or its reply
     HEARTBEAT = 2  # the sender is alive, and is waiting for someone
     LOST_EDGE = 3
-    GOODBYE = 4  # the last frame, with the error that ended the sender's run, if any
+    GOODBYE = 4  # the sender's last words, with the error that ended the sender's run, if any
     MANIFEST = 5  # of the envelopes that follow
     CHUNK = 6  # part of a relayed sum
+    RECEIPT = 7  # the last frame: the other end's goodbye has come, and so all that it sent
 
 
 class Header(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
@@ -18,8 +19,9 @@ from fastkl.comm.transport.rendezvous import Rendezvous
 _FOREVER = timedelta(days=20)
 _AT_ONCE = timedelta(milliseconds=1)
 _SLOT_TAG, _DIRECT_TAG, _UNUSED_TAG = range(3)
-_SLOTS, _SLOT_BYTES = 64, 1 << 17
-_THROUGH_SLOTS = 16 * _SLOT_BYTES
+_SLOTS, _SLOT_BYTES = 32, 1 << 18
+_THROUGH_SLOTS = 8 * _SLOT_BYTES
+_LENGTH = struct.Struct("<I")
 
 
 class GlooTransport:
@@ -58,27 +60,38 @@ class GlooChannel:
             for sender in (0, 1)
         ]
         self._outgoing, self._incoming = groups[own], groups[self._other]
-        slots = torch.empty(_SLOTS, _SLOT_BYTES, dtype=torch.uint8, device="cpu")
+        slots = torch.empty(_SLOTS, _LENGTH.size + _SLOT_BYTES, dtype=torch.uint8, device="cpu")
         self._posted = deque((slot, self._post(slot, _SLOT_TAG)) for slot in slots)
+        self._unread = memoryview(b"")
 
     def send(self, buffers: Sequence[memoryview]) -> None:
-        works = []
-        for pieces, rest in map(_split, buffers):
-            works += [self._outgoing.send([piece], self._other, _SLOT_TAG) for piece in pieces]
-            works += [self._outgoing.send([part], self._other, _DIRECT_TAG) for part in rest]
-        for work in works:
+        stream, parts = memoryview(b"".join(buffer[:_THROUGH_SLOTS] for buffer in buffers)), []
+        for start in range(0, len(stream), _SLOT_BYTES):
+            piece = stream[start : start + _SLOT_BYTES]
+            parts.append((_as_tensor(bytearray(_LENGTH.pack(len(piece))) + piece), _SLOT_TAG))
+        parts += [(rest, _DIRECT_TAG) for rest in _past_the_slots(buffers)]
+        for work in [self._outgoing.send([part], self._other, tag) for part, tag in parts]:
             work.wait(_FOREVER)
 
     def receive(self, buffers: Sequence[memoryview]) -> None:
-        split = list(map(_split, buffers))
-        direct = [self._post(part, _DIRECT_TAG) for _, rest in split for part in rest]
-        for piece in (piece for pieces, _ in split for piece in pieces):
-            slot, work = self._posted.popleft()
-            _wait(work)
-            piece.numpy()[:] = slot.numpy()[: len(piece)]
-            self._posted.append((slot, self._post(slot, _SLOT_TAG)))
+        direct = [self._post(rest, _DIRECT_TAG) for rest in _past_the_slots(buffers)]
+        for buffer in buffers:
+            wanted = buffer[:_THROUGH_SLOTS]
+            while wanted:
+                self._unread = self._unread or self._next_piece()
+                count = min(len(wanted), len(self._unread))
+                wanted[:count] = self._unread[:count]
+                wanted, self._unread = wanted[count:], self._unread[count:]
         for work in direct:
             _wait(work)
+
+    def _next_piece(self) -> memoryview:
+        slot, work = self._posted.popleft()
+        _wait(work)
+        held = slot.numpy().data
+        piece = bytes(held[_LENGTH.size :][: _LENGTH.unpack_from(held)[0]])
+        self._posted.append((slot, self._post(slot, _SLOT_TAG)))
+        return memoryview(piece)
 
     def _post(self, buffer: Tensor, tag: int) -> Any:
         """An error is kept for its turn, so that what came before the break is still read."""
@@ -95,11 +108,12 @@ class GlooChannel:
                 group.recv([unused], self._other, _UNUSED_TAG).wait(_AT_ONCE)
 
 
-def _split(buffer: memoryview) -> tuple[Sequence[Tensor], list[Tensor]]:
-    """The pieces that go through slots, and the rest if there is any."""
-    data = torch.frombuffer(buffer, dtype=torch.uint8)
-    rest = [data[_THROUGH_SLOTS:]] if len(data) > _THROUGH_SLOTS else []
-    return data[:_THROUGH_SLOTS].split(_SLOT_BYTES), rest
+def _past_the_slots(buffers: Sequence[memoryview]) -> list[Tensor]:
+    return [_as_tensor(each[_THROUGH_SLOTS:]) for each in buffers if len(each) > _THROUGH_SLOTS]
+
+
+def _as_tensor(buffer: memoryview | bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
 def _wait(work: Any) -> None:

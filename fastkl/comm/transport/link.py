@@ -79,7 +79,7 @@ class Link:
 
         self._channel, self._changed = channel, changed
         self._frames: queue.SimpleQueue[_Frame | None] = queue.SimpleQueue()
-        self._closing = self._channel_closed = False
+        self._closing = self._channel_closed = self._said_goodbye = False
         self._send_error: BaseException | None = None
         self._manifest_sent = self._manifest_received = b""
         self._moment_sent_in: int | None = None
@@ -192,6 +192,9 @@ class Link:
         frame = self._frames.get()
         if frame is None or self._channel_closed:
             return False
+        if self._said_goodbye and frame.header.kind != Kind.RECEIPT:
+            return True
+        self._said_goodbye = frame.header.kind == Kind.GOODBYE
         if frame.written is not None:
             frame.written.synchronize()
         payload = [as_bytes(streams.to_host(vector)) for vector in frame.vectors if len(vector)]
@@ -200,18 +203,18 @@ class Link:
             with self._changed:
                 self.envelopes_unsent -= 1
                 self._changed.notify_all()
-        return frame.header.kind != Kind.GOODBYE
+        return frame.header.kind != Kind.RECEIPT
 
     # The receiving thread.
 
     def _run_receiver(self) -> None:
         try:
-            while self.ended is None:
-                self._receive_next()
+            while not self._channel_closed and self._receive_next() != Kind.RECEIPT:
+                pass
         except BaseException as error:
             self._fail(self._send_error or error)
 
-    def _receive_next(self) -> None:
+    def _receive_next(self) -> int:
         packed = memoryview(bytearray(HEADER_BYTES))
         self._channel.receive([packed])
         header = Header.unpack(packed)
@@ -240,6 +243,7 @@ class Link:
                 self._answer_goodbye(decode(vectors[0]))
             self.last_received = time.monotonic()
             self._changed.notify_all()
+        return header.kind
 
     def _room_for(self, header: Header) -> list[Tensor]:
         with self._changed:
@@ -256,7 +260,9 @@ class Link:
         return zeros(length, dtype, torch.device("cpu"))
 
     def _answer_goodbye(self, reason: tuple[str, int | None, bool] | None) -> None:
+        """Closing a channel may discard what is on its way, so each end waits for a receipt."""
         self.send(Kind.GOODBYE, encode(None))
+        self.send(Kind.RECEIPT)
         if reason is None:
             self.left = self._end(PeerError(f"{self.name} has left", self.member))
         else:
