@@ -9,7 +9,7 @@ from torch import nn
 
 from fastkl import checks, files
 from fastkl.checks import abridged
-from fastkl.optim import GossipOptimizer
+from fastkl.optim import GossipOptimizer, RelayAdam
 
 FORMAT_VERSION = 1
 
@@ -148,7 +148,9 @@ class Checkpoints:
         if self._peer.lost_edges:
             return
         graph, steps = self._peer.graph, self._steps_of(self._peer.rank)
-        lag = (graph.size * graph.period + 1) * self._optimizer.gossip_every
+        # A relayed sum needs every client's step, so there none is more than a round behind.
+        rounds = 1 if isinstance(self._optimizer, RelayAdam) else graph.size * graph.period
+        lag = (rounds + 1) * self._optimizer.gossip_every
         settled = [step for step in steps if step <= self._optimizer.steps - lag]
         for step in set(settled[:-1]) - set(steps[-self._keep :]):
             self._file(step).unlink()

@@ -63,7 +63,7 @@ class CorrectedAdam(GossipOptimizer):
     Examples:
         >>> model = torch.nn.Linear(4, 2)
         >>> peer = fastkl.simulate(fastkl.topology.ring(1), samples=[100])[0]
-        >>> optimizer = fastkl.CorrectedAdam(model.parameters(), lr=1e-2, peer=peer)
+        >>> optimizer = fastkl.CorrectedAdam(model.parameters(), peer=peer)
         >>> model(torch.randn(8, 4)).square().mean().backward()
         >>> optimizer.step()
         >>> optimizer.steps
@@ -76,7 +76,7 @@ class CorrectedAdam(GossipOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-2,
+        lr: float | Tensor = 2e-3,
         betas: Betas = (0.9, 0.99),
         eps: float = 1e-8,
         weight_decay: float = 0,

@@ -17,8 +17,8 @@ class OptimizerChoice(NamedTuple):
 
 
 DECENTRALIZED = {
-    "RelayAdam": OptimizerChoice(fastkl.RelayAdam, 0.005),
-    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.01),
+    "RelayAdam": OptimizerChoice(fastkl.RelayAdam, 0.002),
+    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.002),
     "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01),
     "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01),
     "EuclideanAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
