@@ -53,14 +53,8 @@ def bytes_transmitted():
     return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
 
 
-def with_ddp(hook):
-    """A bucket for each layer, so that its transfers overlap the backward pass.
-
-    PowerSGD gets one bucket, since on gloo it can deadlock with several.
-    """
-    model = nn.parallel.DistributedDataParallel(
-        new_model(), bucket_cap_mb=25 if hook == "PowerSGD" else 0.25
-    )
+def with_ddp(hook, buckets):
+    model = nn.parallel.DistributedDataParallel(new_model(), bucket_cap_mb=VECTOR / 2**20 / buckets)
     if hook == "bfloat16":
         # torch's own check admits this hook only with NCCL, and goes by the function's name.
         model.register_comm_hook(
@@ -83,13 +77,13 @@ def measure(model, optimizer):
                 optimizer.zero_grad()
 
     found = []
-    for compute in (0, COMPUTE):
+    for compute, steps in ((0, 2 * STEPS), (COMPUTE, STEPS)):
         SlowLayer.seconds = compute / LAYERS
         dist.barrier()
         run(3)
         start, sent = time.perf_counter(), bytes_transmitted()
-        run(STEPS)
-        found.append((time.perf_counter() - start) / STEPS)
+        run(steps)
+        found.append((time.perf_counter() - start) / steps)
     found.append((bytes_transmitted() - sent) / STEPS / VECTOR)
     dist.all_reduce(worst := torch.tensor(found), dist.ReduceOp.MAX)
     return worst.tolist()
@@ -116,8 +110,11 @@ def main():
         report(name, f"{1000 * bare:.0f}", f"{1000 * full:.0f}", f"{hidden:z.0%}", f"{sent:.2f}")
 
     report("no network", f"{1000 * idle:.0f}", f"{1000 * computing:.0f}", "", "")
+    # A bucket for each layer overlaps the backward pass, but each pays the delay. On gloo,
+    # PowerSGD can deadlock with several.
     for hook in ("plain", "bfloat16", "PowerSGD"):
-        compare(f"DDP, {hook}", *with_ddp(hook))
+        for buckets in (1,) if hook == "PowerSGD" or int(os.environ["ROUND_TRIP"]) else (1, LAYERS):
+            compare(f"DDP, {hook}, buckets={buckets}", *with_ddp(hook, buckets))
     for rule, shape, options in FASTKL:
         with fastkl.connect(getattr(fastkl.topology, shape)(size), samples=1000) as peer:
             model = new_model()

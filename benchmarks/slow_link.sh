@@ -37,6 +37,10 @@ for ranks in ${@:-2 4 8}; do
         ip -n "$prefix" link add name "port$rank" type veth peer name eth0 netns "$host"
         ip -n "$prefix" link set dev "port$rank" up
         ((ROUND_TRIP)) || ip -n "$prefix" link set dev "port$rank" master switch
+        if ((ROUND_TRIP)); then # Large frames, or the switch in Python would be the slowest part.
+            ip -n "$prefix" link set dev "port$rank" mtu 32000
+            ip -n "$host" link set dev eth0 mtu 32000
+        fi
         ip -n "$host" address add "192.0.2.$((rank + 1))/24" dev eth0
         ip -n "$host" link set dev eth0 up
         tc -n "$host" qdisc add dev eth0 root tbf rate "$rate" burst 128kb latency 20ms
