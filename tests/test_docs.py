@@ -56,7 +56,7 @@ def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
             "study": ["--steps=1", "--jobs=1", "--method=SGP", "--dataset=fashion-mnist"],
         }
         if command[:2] == ["study", "deep"]:
-            shorter["study"] = ["--steps=1", "--seeds=1", "--method=QGM", "--no-compile"]
+            shorter["study"] = ["--steps=1", "--method=QGM", "--no-compile"]
         assert succeeds(*command, *shorter.get(command[0], []))
 
 

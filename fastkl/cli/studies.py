@@ -67,7 +67,7 @@ def deep(
     data: Data = Path("data"),
     out: Annotated[Path, typer.Option(file_okay=False)] = Path("runs/deep"),
     steps: Steps = 1562,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs at each method's best rate.")] = 3,
+    seeds: Annotated[int, typer.Option(min=1, help="The fewest runs that a row has.")] = 1,
     method: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
     compiled: Annotated[
         bool,

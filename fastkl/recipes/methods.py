@@ -22,7 +22,7 @@ DECENTRALIZED = {
     "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01),
     "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01),
     "EuclideanAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
-    "QGM": OptimizerChoice(fastkl.QGM, 0.1),
+    "QGM": OptimizerChoice(fastkl.QGM, 0.05),
     "GradientTracking": OptimizerChoice(fastkl.GradientTracking, 0.05),
     "GossipSGD": OptimizerChoice(fastkl.GossipSGD, 0.05),
     "SGP": OptimizerChoice(fastkl.SGP, 0.05),

@@ -82,20 +82,20 @@ def test_rates_are_chosen_on_validation_and_relaying_takes_the_pooled_rate():
             "bytes": 2e6,
         }
 
-    rows = deep.rows(result_of, 10, 3, ["RelayAdam-4bit", "QGM"])
+    rows = deep.rows(result_of, 10, 1, ["RelayAdam-4bit", "QGM"])
     assert deep_report.markdown(rows).splitlines()[2:] == [
         "| RelayAdam, 4 bits | 5.0 ± 1.0 | 4.0, 5.0, 6.0 | 2 | 0.004 |  |",
         "| RelayAdam, 4 bits, 16-ring | 5.0 ± 1.0 | 4.0, 5.0, 6.0 | 2 | 0.004 |  |",
-        "| QGM | 101.0 ± 1.0 | 100.0, 101.0, 102.0 | 2 | 0.1 | 0.05: 19.0, 0.1: 20.0, 0.2: 19.0 |",
+        "| QGM | 100.0 | 100.0 | 2 | 0.1 | 0.05: 19.0, 0.1: 20.0, 0.2: 19.0 |",
     ]
 
 
 def test_the_command_reports_plots_and_repeats_only_a_missing_run(data):  # noqa: F811
     out = data / "runs"
-    command = ["study", "deep", "--data", data, "--out", out, "--steps", 12, "--seeds", 1]
+    command = ["study", "deep", "--data", data, "--out", out, "--steps", 12]
     command += ["--method", "CentralizedAdam"]
     first = fastkl(*command).stdout
-    assert "| Pooled Adam | 100.0 |" in first
+    assert "| Pooled Adam | 100.0 ± 0.0 |" in first
     assert Image.open(out / "accuracy-bytes.png").width > 1000
     missing, *others = out.glob("*.json")
     before, written = json.loads(missing.read_text()), [file.stat().st_mtime_ns for file in others]

@@ -15,9 +15,9 @@ def test_the_demo_trains_on_the_compiled_kernel_and_plots(tmp_path):
     result = fastkl("demo", "--plot", tmp_path / "new" / "demo.png")
     rows = re.findall(r"(\w+) +([\d.]+)% +\S+ +(\S+)", result.stdout)
     accuracy = {method: float(value) for method, value, _ in rows}
-    assert [backend for *_, backend in rows] == ["cpu", "cpu", "cpu", "torch.optim"]
+    assert [backend for *_, backend in rows] == ["cpu"] * 4 + ["torch.optim"]
     assert accuracy["KLAdam"] > max(85, accuracy["EuclideanAdam"])
-    assert min(accuracy["CentralizedAdam"], accuracy["CorrectedAdam"]) > 95
+    assert min(accuracy[name] for name in ("CentralizedAdam", "RelayAdam", "CorrectedAdam")) > 95
     assert Image.open(tmp_path / "new" / "demo.png").width > 1000
 
 

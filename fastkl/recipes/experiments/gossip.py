@@ -52,11 +52,11 @@ _MEDIUM: RunSettings = {
     "augment": True, "warmup": 0.03, "compile": True, "evaluations": 4,
 }  # fmt: skip
 _MEDIUM_BATCH = 256
-# Untuned. The centralized rate worked once on this network, and each of the others was the best
-# of at most three on a much smaller ResNet.
+# Untuned. The centralized rate worked once on this network, and the gossip rules take their rates
+# from the deep study's much smaller ResNet.
 _MEDIUM_CENTRALIZED_LR = 0.002
 _MEDIUM_LR = {
-    "RelayAdam": _MEDIUM_CENTRALIZED_LR, "CorrectedAdam": 0.0015, "KLAdam": 0.01, "QGM": 0.1,
+    "RelayAdam": _MEDIUM_CENTRALIZED_LR, "CorrectedAdam": 0.002, "KLAdam": 0.01, "QGM": 0.025,
 }  # fmt: skip
 
 _AT_ALPHA_001 = 10.77, 8.89, 28.61, 40.85, 35.18, 54.39

@@ -35,7 +35,18 @@ FIRST_LR = {
 # These take the reference's step, up to the messages' rounding, so they take its rate too.
 RELAYED = "RelayAdam", "RelayAdam-8bit", "RelayAdam-4bit"
 METHODS = REFERENCE, *RELAYED, *(method for method in FIRST_LR if method != REFERENCE)
-_SCENARIOS = {REFERENCE: (POOLED,), "RelayAdam-4bit": (MAIN_SCENARIO, "16-ring")}
+_SCENARIOS = {
+    REFERENCE: [POOLED],
+    "RelayAdam": [MAIN_SCENARIO, "16-ring"],
+    "RelayAdam-4bit": [MAIN_SCENARIO, "16-ring"],
+}
+# These rows are compared with each other, and differ by too little for one seed to tell.
+_LEAST_SEEDS = {
+    (REFERENCE, POOLED): 3,
+    ("RelayAdam", "16-ring"): 3,
+    ("RelayAdam-4bit", MAIN_SCENARIO): 3,
+    ("RelayAdam-4bit", "16-ring"): 3,
+}
 
 Result = dict[str, Any]
 
@@ -73,7 +84,8 @@ def rows(
         scores = search.search(
             lambda lr: _score(result_of(Run(*tuned, lr, 0, steps))), FIRST_LR[tuned[0]], SEARCH_SIZE
         )
-        runs = (Run(method, scenario, search.best(scores), seed, steps) for seed in range(seeds))
+        count = max(seeds, _LEAST_SEEDS.get((method, scenario), 1))
+        runs = (Run(method, scenario, search.best(scores), seed, steps) for seed in range(count))
         return Row(method, scenario, {} if method in RELAYED else scores, [*map(result_of, runs)])
 
     return [

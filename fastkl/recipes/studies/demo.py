@@ -15,7 +15,9 @@ from fastkl.recipes.studies import images
 from fastkl.recipes.studies.training import Scenario, StudyRun, accuracy
 
 # Each method's best of 0.003, 0.01, 0.03, 0.1 and 0.3, on the mean of seeds 1 to 3.
+# RelayAdam takes the centralized step, and so its rate.
 LEARNING_RATES = {
+    "RelayAdam": 0.03,
     "KLAdam": 0.1,
     "EuclideanAdam": 0.03,
     "CorrectedAdam": 0.1,
@@ -67,7 +69,7 @@ def plot(curves: Sequence[Curve], path: Path) -> None:
     for curve in curves:
         style = "-" if curve.errors else "k--"
         (line,) = left.plot(curve.steps, curve.accuracies, style, label=curve.method)
-        if curve.errors:
+        if any(curve.errors):  # RelayAdam's are zero, which has no logarithm.
             right.semilogy(curve.steps, curve.errors, color=line.get_color())
     left.set(xlabel="Step", ylabel="Test accuracy (%)", title="The averaged model", ylim=(0, 100))
     right.set(xlabel="Step", ylabel="Mean squared distance from the mean", title="Consensus error")
