@@ -1,6 +1,7 @@
 """RelayAdam in a simulation."""
 
 import copy
+import math
 import warnings
 
 import pytest
@@ -100,8 +101,10 @@ def test_rounded_messages_leave_the_clients_identical_and_more_bits_are_nearer(t
 def test_four_bits_find_the_pooled_optimum_under_skew(graph):
     problem = Quadratics(graph.size, 200)
     clients = Vectors("relay", graph, 200, dtype=torch.float32, message_bits=4)
-    for step in range(400):
-        clients.step(problem.gradients(clients.x).float(), lr=0.05 * (1 - step / 400))
+    # Rounding noise dies away with the rate, so the run must anneal. A bias would stay.
+    for step in range(1600):
+        lr = 0.025 * (1 + math.cos(math.pi * step / 1600))
+        clients.step(problem.gradients(clients.x).float(), lr=lr)
     assert problem.distance(clients.x) < 1e-3
 
 

@@ -111,12 +111,12 @@ def test_the_medium_scale_runs_a_method_at_a_time_on_a_small_model(tmp_path):
     command = "reproduce", "--scale=medium", "--no-compile", "--model=mlp", "--data=classes"
     command += "--root", tmp_path / "images", "--out", tmp_path / "runs"
     assert "0 of 1 runs are finished" in succeeds(*command, "--method=QGM")
-    assert "1 of 4 runs are finished" in succeeds(*command)
+    assert "1 of 5 runs are finished" in succeeds(*command)
     assert "The nearest is 'KLAdam'" in fails(*command, "--method=kladam")
     succeeds("report", tmp_path / "runs")
     assert [line["runs"] for line in lines(tmp_path / "runs") if line["client"] == "all"] == [
         "1"
-    ] * 4
+    ] * 5
 
 
 def test_the_log_of_other_processes_is_shown(tmp_path):
