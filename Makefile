@@ -2,15 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_BIN := $(VENV)-bench/bin
+BUILD_BIN := $(VENV)-build/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint docs bench sanitize gpu-check
+.PHONY: demo test lint docs bench sanitized-build sanitize gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/fastkl demo
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -27,12 +28,14 @@ bench: $(VENV)-bench/installed
 
 # The kernels' tests, on a build of its own under AddressSanitizer and UBSan.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-sanitize: $(VENV)/installed
+sanitized-build: $(VENV)-build/installed
 	NVCC= CXXFLAGS='-O1 $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
-		$(BIN)/python setup.py --quiet build --force --build-base build/sanitize --build-lib build/sanitized
+		$(BUILD_BIN)/python setup.py --quiet build --force --build-base build/sanitize --build-lib build/sanitized
+
+sanitize: sanitized-build $(VENV)/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -P -m pytest -o pythonpath='build/sanitized .' \
-		-q --capture=sys -k 'not interpreted and not reference- and not cuda' \
+		-q -n auto --dist worksteal --capture=sys -k 'not interpreted and not reference- and not cuda' \
 		tests/ops/test_agreement.py tests/ops/test_aggregate.py tests/ops/test_bounds.py \
 		tests/ops/test_sums.py tests/optim/test_relay.py tests/optim/test_prepared_step.py \
 		tests/optim/test_drop_in.py tests/optim/test_bad_input.py tests/privacy/test_mechanisms.py
@@ -51,7 +54,12 @@ $(VENV)/installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@
 
-# Apart from the other, since Flower holds several packages at older versions.
+# Only what setup.py needs, so that it can compile while torch installs.
+$(VENV)-build/installed: pyproject.toml | $(BUILD_BIN)/python
+	$(BUILD_BIN)/python -m pip install 'setuptools>=77' pybind11 ninja
+	touch $@
+
+# Apart from the others, since Flower holds several packages at older versions.
 $(VENV)-bench/installed: $(SOURCES) | $(BENCH_BIN)/python
 	$(BENCH_BIN)/python -m pip install --editable '.[bench]'
 	touch $@

@@ -9,7 +9,12 @@
 #include <immintrin.h>
 #endif
 
+// Instrumenting every inlined copy takes the sanitizers minutes, and finds nothing more.
+#ifdef __SANITIZE_ADDRESS__
+#define FASTKL_INLINE inline
+#else
 #define FASTKL_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace fastkl::FASTKL_ISA {
 
