@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fastkl import data, federated, models, optim, privacy, topology
+from fastkl.batchnorm import freeze_batchnorm
 from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
 from fastkl.comm import DivergenceError, Peer, PeerError, connect, simulate
@@ -40,6 +41,7 @@ __all__ = [
     "consensus_error",
     "data",
     "federated",
+    "freeze_batchnorm",
     "models",
     "optim",
     "privacy",
