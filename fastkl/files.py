@@ -18,10 +18,18 @@ def replacing(file: Path, partial_name: str = "partial") -> Iterator[BinaryIO]:
     """
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(partial_name)
-    with partial.open("w+b") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
+    try:
+        with partial.open("w+b") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+    except Exception as error:
+        partial.unlink(missing_ok=True)
+        # torch.save hides a failed write behind a RuntimeError of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) or cause.errno is None:
+            raise
+        raise OSError(cause.errno, f"can't write {file}: {cause.strerror}") from error
     partial.replace(file)
     folder = os.open(file.parent, os.O_RDONLY)
     try:

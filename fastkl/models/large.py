@@ -60,6 +60,11 @@ def unet(shape: tuple[int, ...], classes: int) -> nn.Module:
     import segmentation_models_pytorch as smp
 
     model = smp.Unet("resnet34", encoder_weights=None, in_channels=shape[0], classes=classes)
+    return use_group_norm(model)
+
+
+def use_group_norm(model: nn.Module) -> nn.Module:
+    """Replaces every BatchNorm2d, in place."""
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.BatchNorm2d):
             model.set_submodule(name, _group_norm(module.num_features))
