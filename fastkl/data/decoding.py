@@ -1,17 +1,18 @@
-"""Turns image and mask files into arrays of one size."""
+"""Turns an image file of any format into an upright array."""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from fastkl.data import dicom
+from fastkl.data.walking import PILLOW_EXTENSIONS
+
 Size = tuple[int, int]
 """Width and height."""
-_MOST_IN_BETWEEN = 0.5
-"""Of a mask's foreground, that may be neither dark nor bright, as an edge is."""
 
 
 class ImageInfo(NamedTuple):
@@ -20,67 +21,81 @@ class ImageInfo(NamedTuple):
     size: Size
     grey: bool
     deep: bool
-    """More than 8 bits."""
+    """Its values are not 0 to 255, so they need a window."""
+    patient: str = ""
+
+
+class DecodedImage(NamedTuple):
+    """An image at its own size."""
+
+    values: np.ndarray
+    """[H, W] or [H, W, 3]: uint8, or float32 if it is deep."""
+    inverted: bool = False
+    """Its lowest value is white."""
 
 
 def read_info(file: Path) -> ImageInfo:
-    with _opened(file) as image:
-        if image.mode == "F" or (image.format != "MPO" and getattr(image, "n_frames", 1) > 1):
-            raise ValueError("it holds floating-point values or several frames")
-        # A PNG would have to be decoded to look for EXIF after its pixels.
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
-        size = (image.height, image.width) if turned and image.format != "TIFF" else image.size
-        deep = image.mode.startswith("I")
-        return ImageInfo(size, deep or image.mode in ("1", "L", "LA"), deep)
+    with naming(file):
+        if is_dicom(file):
+            found = dicom.dataset(file, pixels=False)
+            size, patient = (found.Columns, found.Rows), str(found.get("PatientID") or "")
+            return ImageInfo(size, dicom.is_grey(found), dicom.is_deep(found), patient)
+        with opened(file) as image:
+            # A PNG would have to be decoded to look for EXIF after its pixels.
+            turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
+            size = (image.height, image.width) if turned and image.format != "TIFF" else image.size
+            deep = is_deep_grey(image)
+            return ImageInfo(size, deep or image.mode in ("1", "L", "LA"), deep)
 
 
-def read_image(file: Path, wanted: ImageInfo) -> np.ndarray:
-    """[C, H, W], as uint8 or, if `wanted` is deep, float32 in [0, 1]."""
-    with _opened(file) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):
-            values = np.asarray(image, np.float32) / 65535
-            if values.min() < 0 or values.max() > 1:
-                raise ValueError("its values don't fit 16 bits without a sign")
-            image = Image.fromarray(values)
+def read_image(file: Path) -> DecodedImage:
+    with naming(file):
+        if is_dicom(file):
+            found = dicom.dataset(file, pixels=True)
+            decoded = DecodedImage(
+                dicom.values(found), dicom.is_deep(found) and dicom.is_inverted(found)
+            )
         else:
-            image = _opaque(image).convert("L" if wanted.grey else "RGB")
-        shrinks = wanted.size[0] * wanted.size[1] <= image.width * image.height
-        resampling = Image.Resampling.BOX if shrinks else Image.Resampling.BILINEAR
-        pixels = np.atleast_3d(np.asarray(image.resize(wanted.size, resampling))).transpose(2, 0, 1)
-    return pixels / np.float32(255) if wanted.deep and pixels.dtype == np.uint8 else pixels
+            with opened(file) as image:
+                decoded = _from_pillow(image)
+        if decoded.values.dtype != np.uint8 and not np.isfinite(decoded.values).all():
+            raise ValueError("some of its values are NaN or infinite")
+        return decoded
 
 
-def read_mask(file: Path, size: Size) -> np.ndarray:
-    """[1, H, W] of booleans."""
-    with _opened(file) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if not image.mode.startswith("I") and image.mode != "L":
-            image = _opaque(image).convert("RGB")
-        values = np.atleast_3d(np.asarray(image))
-        brightness = np.maximum.reduce([values[..., c] for c in range(values.shape[2])])
-        foreground = (
-            brightness > 127 if opened.format == "JPEG" else _foreground(values, brightness)
-        )
-        return np.asarray(Image.fromarray(foreground).resize(size, Image.Resampling.NEAREST))[None]
+def resized(values: np.ndarray, size: Size, channels: int) -> np.ndarray:
+    """[C, H, W] in the same dtype."""
+    shrinks = size[0] * size[1] <= values.shape[0] * values.shape[1]
+    resampling = Image.Resampling.BOX if shrinks else Image.Resampling.BILINEAR
+    if values.dtype == np.uint8:
+        image = Image.fromarray(values).convert("L" if channels == 1 else "RGB")
+        return np.atleast_3d(np.array(image.resize(size, resampling))).transpose(2, 0, 1)
+    if values.ndim == 3 and channels == 1:
+        values = values @ np.array([0.299, 0.587, 0.114], np.float32)  # As Pillow's "L".
+    planes = np.atleast_3d(values).transpose(2, 0, 1)
+    planes = np.stack([np.asarray(Image.fromarray(p).resize(size, resampling)) for p in planes])
+    return planes.repeat(channels // len(planes), 0)
 
 
-def _foreground(values: np.ndarray, brightness: np.ndarray) -> np.ndarray:
-    """For 0 and one other value, or for a bright mask with soft edges or a JPEG's noise."""
-    top = int(brightness.max())
-    if top < 128 and len(np.unique(values[brightness > 0], axis=0)) <= 1:
-        return brightness > 0
-    bright = brightness > top * 0.75
-    between = np.bincount(brightness[(brightness > top / 16) & ~bright])
-    # A second class is one value over an area, where an edge is spread over many.
-    second_class = between.sum() > 16 and between.max() > _MOST_IN_BETWEEN * between.sum()
-    colours = values[bright] > top / 2
-    if top < 128 or second_class or (colours != colours[0]).any():
-        raise ValueError("it seems to mark several classes, and a mask must mark one")
-    return brightness > top / 2
+def _from_pillow(image: Any) -> DecodedImage:
+    # Pillow inverts a white-is-zero TIFF only up to 8 bits.
+    inverted = image.format == "TIFF" and image.tag_v2.get(262) == 0
+    upright = ImageOps.exif_transpose(image)
+    if is_deep_grey(upright):
+        return DecodedImage(np.asarray(upright, np.float32), inverted)
+    upright = opaque(upright)
+    return DecodedImage(np.asarray(upright if upright.mode == "L" else upright.convert("RGB")))
 
 
-def _opaque(image: Image.Image) -> Image.Image:
+def is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def is_dicom(file: Path) -> bool:
+    return file.suffix.lower() not in PILLOW_EXTENSIONS
+
+
+def opaque(image: Image.Image) -> Image.Image:
     """What is transparent turns black."""
     if not image.has_transparency_data:
         return image
@@ -88,9 +103,22 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def opened(file: Path) -> Iterator[Image.Image]:
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
+    with open(file, "rb") as stream, Image.open(stream) as image:
+        if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
+            raise ValueError("it holds several frames, and a file must hold one")
+        yield image
+
+
+@contextlib.contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Decoders raise errors of many types for a damaged file, and none of them names it."""
     try:
-        with Image.open(file) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"can't use {file}: {error}") from error
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Image.UnidentifiedImageError as error:
+        raise ValueError(f"can't use {file}: it is no image of a known format") from error
+    except Exception as error:
+        raise ValueError(f"can't use {file}: {' '.join(str(error).split())}") from error

@@ -1,90 +1,167 @@
-"""Reads the files of a listing into memory."""
+"""Decides how the files of a listing are read, and makes sets of them."""
 
 import logging
 import math
-import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from fastkl.data import decoding
-from fastkl.data.imageset import ImageSet
+from fastkl.checks import abridged
+from fastkl.data import classes, decoding, listing, mask_survey, memory, windows
+from fastkl.data.imageset import Images
 from fastkl.data.listing import FilesBySplit, ImageFile
+from fastkl.data.options import LoadOptions
+from fastkl.data.reader import ImageReader
+from fastkl.data.streaming import ImageStream
 
 logger = logging.getLogger(__name__)
 
-MIXED_SIDE = 224
-"""What images of different sizes are resized to, unless a size is given."""
+DEFAULT_SIDE = 224
+"""What large images, and images of different sizes, are resized to unless a size is given."""
+_MOST_PIXELS = 512 * 512
+"""Of an image that keeps its size by default."""
 
 
-def read(splits: FilesBySplit, wanted: Sequence[str], side: int | None) -> list[ImageSet]:
+def read(
+    root: Path, listed: FilesBySplit, wanted: Sequence[str], options: LoadOptions
+) -> list[Images]:
     """All splits decide the classes, channels and size, so that they agree."""
-    entries = [entry for members in splits.values() for entry in members]
-    infos = [decoding.read_info(entry.image) for entry in entries]
-    for entry, info in zip(entries, infos, strict=True):
-        if isinstance(entry.target, Path):
-            _require_same_shape(entry, info.size, decoding.read_info(entry.target).size)
-    sizes = {info.size for info in infos}
-    if side is None and len(sizes) > 1:
-        side = MIXED_SIDE
-    common = decoding.ImageInfo(
-        sizes.pop() if side is None else (side, side),
-        all(info.grey for info in infos),
-        any(info.deep for info in infos),
-    )
-    classes = sorted({entry.target for entry in entries if isinstance(entry.target, str)})
-    sites = sorted({entry.site for entry in entries} - {""})
-    return [_read(splits[split], common, classes, sites) for split in wanted]
+    has_masks = any(entry.mask for entries in listed.values() for entry in entries)
+    if "train" in wanted and not listed["train"]:
+        raise ValueError(f"{root} has no training images: every row's split is a test split")
+    sites = sorted({entry.site for entries in listed.values() for entry in entries} - {""})
+    if not has_masks:
+        options.require_no_masks()
+    names = [] if has_masks else classes.of_files(listed, options.classes, options.strict)
+    splits = listing.chosen(listed, options.samples, options.validation, "all" in wanted)
+    reader = _reader(root, splits, options)
+    if has_masks:
+        reader = _with_mask_values(reader, root, splits, options)
+        names = list(options.classes or map(str, reader.mask_values))
+    elif "train" in splits:
+        _warn_of_lost_classes(listed["train"], splits["train"])
+    streams = [_stream(root, splits[split], reader, names, sites, has_masks) for split in wanted]
+    count, size = sum(map(len, streams)), sum(stream.nbytes for stream in streams)
+    streamed = size > memory.total() / 4 if options.stream == "auto" else options.stream
+    if not streamed:
+        memory.require_room(size, count, reader)
+    verb = "streaming" if streamed else "reading"
+    logger.info("%s %d images as %d×%d", verb, count, reader.width, reader.height)
+    sets = [stream if streamed else stream.in_memory() for stream in streams]
+    for split, images in zip(wanted, sets, strict=True):
+        if has_masks and split == "train" and len(images):
+            _require_marks(images, root / splits[split][0].mask)
+    return sets
 
 
-def require_room(shape: Sequence[int], itemsize: int) -> None:
-    needed, memory = (
-        math.prod(shape) * itemsize,
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+def unlabelled(root: Path, entries: list[ImageFile], reader: ImageReader) -> ImageStream:
+    return ImageStream(
+        root=root,
+        files=entries,
+        class_numbers=torch.full((len(entries),), -1),
+        reader=_reader(root, {"all": entries}, LoadOptions(reader=reader)),
+        names=[entry.name for entry in entries],
     )
-    if needed > memory / 2:
-        raise ValueError(
-            f"{shape[0]} images of {shape[3]}×{shape[2]} need {needed / 1e9:.0f} GB, which is over "
-            "half of this machine's memory: give a smaller size"
+
+
+def _reader(root: Path, splits: FilesBySplit, options: LoadOptions) -> ImageReader:
+    """Looks at every file's header, and at the values of some of the deep images."""
+    sizes, grey = set(), True
+    deep: FilesBySplit = {split: [] for split in splits}
+    patients: dict[str, set[tuple[str, str]]] = {split: set() for split in splits}
+    for split, entries in splits.items():
+        for entry in entries:
+            info = decoding.read_info(root / entry.image)
+            if entry.mask:
+                _require_same_shape(root, entry, info.size)
+            sizes.add(info.size)
+            grey &= info.grey
+            if info.deep:
+                deep[split].append(entry)
+            if info.patient and not entry.patient:
+                patients[split].add((entry.site, info.patient))
+    if both := patients.get("train", set()) & patients.get("test", set()):
+        warnings.warn(
+            f"{len(both)} of the DICOM files' PatientIDs are in both train and test, which makes "
+            "test scores too good. Give labels.csv a patient column",
+            stacklevel=2,
         )
+    size = sizes.pop()
+    if sizes or math.prod(size) > _MOST_PIXELS:
+        size = DEFAULT_SIDE, DEFAULT_SIDE
+    reader = options.reader_for(size, 1 if grey else 3)
+    return _with_window(reader, root, next(filter(None, deep.values()), []), options)
 
 
-def _require_same_shape(entry: ImageFile, image: decoding.Size, mask: decoding.Size) -> None:
+def _with_window(
+    reader: ImageReader, root: Path, deep: list[ImageFile], options: LoadOptions
+) -> ImageReader:
+    if not deep:
+        if options.window:
+            warnings.warn(f"the window is not used: {root} has only 8-bit images", stacklevel=2)
+        return reader
+    if options.reader and not reader.window:
+        reader.read_image(root / deep[0].image)  # Refuses it now, and not halfway through.
+    extremes = windows.survey(root, deep)
+    window = reader.window or windows.infer(extremes)
+    windows.check(extremes, window)
+    logger.info("the values %g to %g of deep images become 0 to 1", *window)
+    return reader if reader.window else replace(reader, window=window, window_inferred=True)
+
+
+def _with_mask_values(
+    reader: ImageReader, root: Path, splits: FilesBySplit, options: LoadOptions
+) -> ImageReader:
+    if options.reader or reader.mask_values:
+        return reader
+    entries = [entry for members in splits.values() for entry in members]
+    count = len(options.classes) if options.classes else None
+    values, ignore = mask_survey.infer(root, entries, count, reader.ignore)
+    return replace(reader, mask_values=values, ignore=ignore)
+
+
+def _require_same_shape(root: Path, entry: ImageFile, image: decoding.Size) -> None:
+    mask = decoding.read_info(root / entry.mask).size
     if not math.isclose(image[0] / image[1], mask[0] / mask[1], rel_tol=0.05):
         raise ValueError(
-            f"{entry.image} is {image[0]}×{image[1]}, but its mask is {mask[0]}×{mask[1]}"
+            f"{root / entry.image} is {image[0]}×{image[1]}, but its mask is {mask[0]}×{mask[1]}"
         )
 
 
-def _read(
-    entries: Sequence[ImageFile], common: decoding.ImageInfo, classes: list[str], sites: list[str]
-) -> ImageSet:
-    width, height = common.size
-    shape = len(entries), 1 if common.grey else 3, height, width
-    require_room(shape, 4 if common.deep else 1)
-    logger.info("reading %d images as %d×%d", len(entries), width, height)
-    pixels = np.empty(shape, np.float32 if common.deep else np.uint8)
-    targets = np.empty(len(entries), np.int64)
-    if not classes:
-        targets = np.empty((len(entries), 1, height, width), bool)
-    numbers = {name: number for number, name in enumerate(classes)}
-    for index, (_, image, target, _) in enumerate(entries):
-        pixels[index] = decoding.read_image(image, common)
-        targets[index] = (
-            numbers[target] if isinstance(target, str) else decoding.read_mask(target, common.size)
-        )
-    if entries and not classes and not targets.any():
+def _require_marks(images: Images, example: Path) -> None:
+    if not any(mask.any() for mask in images._masks()):
         raise ValueError(
-            f"every mask is empty, {entries[0].target} among them. A JPEG mask must be bright "
-            "where it marks something"
+            f"every mask is empty, {example} among them. A JPEG mask must be bright where it "
+            "marks something"
         )
-    return ImageSet(
-        torch.from_numpy(pixels),
-        torch.from_numpy(targets),
-        [entry.name for entry in entries],
-        classes,
-        torch.tensor([sites.index(e.site) for e in entries], dtype=torch.int64) if sites else None,
-        sites,
+
+
+def _warn_of_lost_classes(listed: list[ImageFile], chosen: list[ImageFile]) -> None:
+    if lost := sorted({entry.label for entry in listed} - {entry.label for entry in chosen}):
+        warnings.warn(f"the training images chosen include none of {abridged(lost)}", stacklevel=2)
+
+
+def _stream(
+    root: Path,
+    entries: list[ImageFile],
+    reader: ImageReader,
+    names: list[str],
+    sites: list[str],
+    has_masks: bool,
+) -> ImageStream:
+    labels = None if has_masks else classes.numbers((entry.label for entry in entries), names)
+    patients = [entry.patient for entry in entries]
+    return ImageStream(
+        root=root,
+        files=entries,
+        class_numbers=None if labels is None else torch.tensor(labels, dtype=torch.int64),
+        reader=reader,
+        names=[entry.name for entry in entries],
+        classes=names,
+        sites=torch.tensor([sites.index(e.site) for e in entries]).long() if sites else None,
+        site_names=sites,
+        patients=patients if any(patients) else None,
     )

@@ -70,7 +70,7 @@ def test_sixteen_bits_keep_their_precision_among_other_images(tmp_path):
     save(tmp_path / "x" / "b.png", np.full((9, 5, 3), 51, np.uint8))
     images = data.load("classes", tmp_path, "train", size=4)
     assert images.pixels.shape == (2, 3, 4, 4)
-    assert images.pixels.mean((1, 2, 3)).tolist() == pytest.approx([300 / 65535, 0.2])
+    assert images.pixels.mean((1, 2, 3)).tolist() == pytest.approx([300 / 511, 0.2])
 
 
 def test_litter_accents_and_directory_order_change_nothing(tmp_path, monkeypatch):
@@ -93,8 +93,8 @@ def test_litter_accents_and_directory_order_change_nothing(tmp_path, monkeypatch
 
 def test_what_is_left_out_is_named(tmp_path):
     write_classes(tmp_path)
-    (tmp_path / "cat" / "scan.dcm").write_text("")
-    with pytest.warns(UserWarning, match=r"scan.dcm\] are not read"):
+    (tmp_path / "cat" / "scan.nii").write_text("")
+    with pytest.warns(UserWarning, match=r"scan.nii\] are not read"):
         data.load("classes", tmp_path, "train")
 
 
@@ -147,9 +147,8 @@ def test_a_mask_is_the_same_however_it_was_saved(tmp_path):
 def test_an_ambiguous_mask_is_refused(tmp_path):
     outer, inner = disc(40, 48, 15).astype(np.uint8), disc(40, 48, 6).astype(np.uint8)
     for name, mask, message in [
-        ("a.png", outer + inner, "several classes"),
-        ("b.png", 128 * outer + 127 * inner, "several classes"),
-        ("c.png", 255 * np.stack([outer - inner, inner, 0 * inner], 2), "several classes"),
+        ("b.jpg", 128 * outer + 127 * inner, "several classes"),
+        ("c.jpg", 255 * np.stack([outer - inner, inner, 0 * inner], 2), "several classes"),
         ("d.jpg", outer, "every mask is empty"),
         ("e.png", outer.T, "but its mask is 40×48"),
     ]:

@@ -1,0 +1,86 @@
+"""One frame of a DICOM file, through pydicom."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastkl import extras
+
+
+def dataset(file: Path, pixels: bool) -> Any:
+    """The file's elements. Old scanners write no preamble, and no transfer syntax."""
+    pydicom = extras.require("pydicom", "recipes")
+    found = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+    if not (found.get("Rows") and found.get("Columns")):
+        raise ValueError("it holds no DICOM image")
+    if (frames := int(found.get("NumberOfFrames") or 1)) > 1:
+        raise ValueError(f"it holds {frames} frames, and a file must hold one")
+    if "TransferSyntaxUID" not in found.file_meta:
+        syntax = pydicom.uid.UID
+        found.file_meta.TransferSyntaxUID = {
+            (True, True): pydicom.uid.ImplicitVRLittleEndian,
+            (False, True): pydicom.uid.ExplicitVRLittleEndian,
+            (False, False): pydicom.uid.ExplicitVRBigEndian,
+        }.get(found.original_encoding, syntax(""))
+    return found
+
+
+def is_grey(found: Any) -> bool:
+    return found.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
+
+
+def is_inverted(found: Any) -> bool:
+    return found.PhotometricInterpretation == "MONOCHROME1"
+
+
+def is_deep(found: Any) -> bool:
+    """Whether its values are anything but 0 to 255 from black to white."""
+    if found.PhotometricInterpretation == "PALETTE COLOR":
+        return False
+    plain = found.BitsAllocated == found.get("BitsStored") == 8 and not found.PixelRepresentation
+    return not plain or "ModalityLUTSequence" in found or _rescale(found) != (1, 0)
+
+
+def stored_values(found: Any) -> np.ndarray:
+    stored = found.pixel_array
+    if stored.shape[:2] != (found.Rows, found.Columns) or stored.ndim > 3 - is_grey(found):
+        raise ValueError("it holds several frames, and a file must hold one")
+    return stored
+
+
+def values(found: Any) -> np.ndarray:
+    """[H, W] or [H, W, 3]: uint8, or if it is deep, float32 in the modality's units."""
+    processing, stored = extras.require("pydicom.pixels", "recipes"), stored_values(found)
+    if found.PhotometricInterpretation == "PALETTE COLOR":
+        colours = processing.apply_color_lut(stored, found)[..., :3]
+        return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+    if not is_deep(found):
+        return 255 - stored if is_inverted(found) else stored
+    if "ModalityLUTSequence" in found:
+        scaled = processing.apply_modality_lut(stored, found).astype(np.float32)
+    else:
+        slope, intercept = _rescale(found)
+        scaled = (stored * slope + intercept).astype(np.float32)
+    # What lies outside a CT's circle is marked with a value far below air, and is no intensity.
+    marker = found.get("PixelPaddingValue")
+    if isinstance(marker, int) and stored.dtype.kind == "i":
+        padding = stored == np.array(marker).astype(stored.dtype)
+        if marker and not padding.all():
+            scaled[padding] = scaled[~padding].min()
+    return scaled
+
+
+def _rescale(found: Any) -> tuple[float, float]:
+    """The slope and intercept. Enhanced files keep them in a functional group."""
+    holders = [found]
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        for group in found.get(groups) or ():
+            holders += group.get("PixelValueTransformationSequence") or ()
+    for holder in holders:
+        slope, intercept = holder.get("RescaleSlope"), holder.get("RescaleIntercept")
+        if slope == 0:
+            raise ValueError("its RescaleSlope is 0")
+        if slope or intercept:
+            return float(slope or 1), float(intercept or 0)
+    return 1, 0

@@ -1,0 +1,165 @@
+"""Reads a mask's classes from its grey values, its palette's indices or its colours."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fastkl.checks import abridged
+from fastkl.data import decoding, dicom
+from fastkl.data.imageset import IGNORE_INDEX
+
+MaskValue = int | str
+"""A grey value or a palette's index, or a colour as "#rrggbb"."""
+_GREY = 0x010101
+_LEAST_AREA = 8
+"""Pixels whose neighbours all have their value, that make an area and not an edge."""
+
+
+class DecodedMask(NamedTuple):
+    """A mask at its own size."""
+
+    codes: np.ndarray
+    """[H, W] of grey values, or if `coloured`, of colours as 0xRRGGBB."""
+    coloured: bool = False
+    indices: np.ndarray | None = None
+    """[H, W], if it has a palette."""
+    lossy: bool = False
+
+
+def decode(file: Path) -> DecodedMask:
+    with decoding.naming(file):
+        if decoding.is_dicom(file):
+            return _from_array(dicom.stored_values(dicom.dataset(file, pixels=True)))
+        with decoding.opened(file) as opened:
+            image = ImageOps.exif_transpose(opened)
+            lossy = opened.format in ("JPEG", "MPO")
+        indices = np.asarray(image) if image.mode == "P" else None
+        if not decoding.is_deep_grey(image) and image.mode != "L":
+            image = decoding.opaque(image).convert("RGB")
+        return _from_array(np.asarray(image))._replace(indices=indices, lossy=lossy)
+
+
+def _from_array(values: np.ndarray) -> DecodedMask:
+    if values.dtype.kind == "f" and (values != values.round()).any():
+        raise ValueError("a mask must hold whole numbers")
+    if values.ndim == 2:
+        return DecodedMask(values.astype(np.int32))
+    red, green, blue = (values[..., channel].astype(np.int32) for channel in range(3))
+    if np.array_equal(red, green) and np.array_equal(red, blue):
+        return DecodedMask(red)
+    return DecodedMask(red << 16 | green << 8 | blue, coloured=True)
+
+
+def read(
+    file: Path, size: decoding.Size, values: Sequence[MaskValue], ignore: MaskValue | None
+) -> np.ndarray:
+    """[1, H, W]: class numbers as uint8, or without `values`, booleans."""
+    mask = decode(file)
+    with decoding.naming(file):
+        marks = _numbers(mask, values, ignore) if values else foreground(mask)
+    return np.array(Image.fromarray(marks).resize(size, Image.Resampling.NEAREST))[None]
+
+
+def _numbers(
+    mask: DecodedMask, values: Sequence[MaskValue], ignore: MaskValue | None
+) -> np.ndarray:
+    if mask.lossy:
+        raise ValueError("JPEG changes a mask's values. Save masks of several classes as PNG")
+    numbers = {code_of(value): number for number, value in enumerate(values)}
+    by_colour = isinstance(values[0], str)
+    codes = colours(mask) if by_colour else mask.codes
+    # A palette of greys may only be a way to compress grey values, and then its order is chance.
+    if not by_colour and mask.indices is not None:
+        if mask.coloured or not np.isin(codes, list(numbers)).all():
+            known = np.isin(mask.indices, [*numbers, -1 if ignore is None else ignore]).all()
+            codes = mask.indices if known or mask.coloured else codes
+    elif mask.coloured and not by_colour:
+        raise ValueError(f"it is in colour, but the masks' values are {abridged(values)}")
+    if ignore is not None:
+        numbers[code_of(ignore)] = IGNORE_INDEX
+    present = np.unique(codes)
+    if unknown := [code for code in present.tolist() if code not in numbers]:
+        raise ValueError(
+            f"it holds {abridged([colour_name(c) if by_colour else c for c in unknown])}, but the "
+            f"masks' values are {abridged(values)}. Give mask_values, or ignore"
+        )
+    lookup = np.array([numbers[code] for code in present.tolist()], np.uint8)
+    return lookup[np.searchsorted(present, codes)]
+
+
+def foreground(mask: DecodedMask) -> np.ndarray:
+    """For 0 and one other value, or for a bright mask with soft edges or a JPEG's noise."""
+    if not mask.lossy and len(np.unique(mask.codes[mask.codes != 0])) <= 1:
+        return mask.codes != 0
+    if marks_several(mask):
+        raise ValueError(
+            "it seems to mark several classes, or to be dim. A JPEG or blurred mask must mark one "
+            "class brightly. For several, save exact values as PNG and give mask_values"
+        )
+    brightness = _channels(mask).max(0)
+    return brightness > (127 if mask.lossy else brightness.max() / 2)
+
+
+def marks_several(mask: DecodedMask) -> bool:
+    """Whether a mask of several values is more than one bright class with blur or noise."""
+    channels = _channels(mask)
+    brightness = channels.max(0)
+    top = max(int(brightness.max()), 255 * mask.lossy)
+    noise = top / 10 if mask.lossy or is_blurred(mask) else 0
+    areas = _areas(brightness, 2 * mask.lossy)
+    areas = areas[areas > noise]
+    if top < 128 or (len(areas) and (areas[0] <= top / 2 or areas[-1] - areas[0] > noise)):
+        return True
+    hues = channels[:, brightness > top * 0.75] > top / 2
+    if not mask.coloured or not hues.size:
+        return False
+    # JPEG smears colours at an edge.
+    counts = np.bincount(np.array([4, 2, 1]) @ hues)
+    return bool(counts.max() < counts.sum() * (0.9 if mask.lossy else 1))
+
+
+def is_blurred(mask: DecodedMask) -> bool:
+    """Whether it has several values that cover no area, as soft edges and noise do."""
+    brightness = _channels(mask).max(0)
+    scattered = np.setdiff1d(brightness, [0, brightness.max(), *_areas(brightness, 0)])
+    return len(scattered) >= 3 and scattered[-1] > max(brightness.max() / 2, 64)
+
+
+def _areas(brightness: np.ndarray, tolerance: int) -> np.ndarray:
+    """The values that cover an area, in order."""
+    inner = brightness[1:-1, 1:-1]
+    flat = np.ones(inner.shape, bool)
+    for row, column in ((0, 1), (2, 1), (1, 0), (1, 2)):
+        beside = brightness[row : row + inner.shape[0], column : column + inner.shape[1]]
+        flat &= abs(beside - inner) <= tolerance
+    values, counts = np.unique(inner[flat], return_counts=True)
+    return values[counts >= _LEAST_AREA]
+
+
+def _channels(mask: DecodedMask) -> np.ndarray:
+    if not mask.coloured:
+        return mask.codes[None]
+    return np.stack([mask.codes >> shift & 255 for shift in (16, 8, 0)])
+
+
+def colours(mask: DecodedMask) -> np.ndarray:
+    return mask.codes if mask.coloured else mask.codes * _GREY
+
+
+def code_of(value: MaskValue) -> int:
+    return int(value[1:], 16) if isinstance(value, str) else value
+
+
+def colour_name(code: int) -> str:
+    return f"#{code:06x}"
+
+
+def as_image(numbers: np.ndarray, values: Sequence[MaskValue]) -> Image.Image:
+    codes = np.array([code_of(value) for value in values or (0, 255)])[numbers.astype(np.intp)]
+    if values and isinstance(values[0], str):
+        return Image.fromarray(np.dstack(list(_channels(DecodedMask(codes, True)))).astype("u1"))
+    deep = any(code_of(value) > 255 for value in values)
+    return Image.fromarray(codes.astype(np.uint16 if deep else np.uint8))

@@ -1,0 +1,221 @@
+"""How files become tensors, in a form that is saved with a model."""
+
+import math
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastkl import checks
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+_FORMAT = 1
+_MOST_CLIPPED = 0.01
+"""Of an image's pixels, that may lie outside an inferred window without a warning."""
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    """Reads any file in exactly the way that a data set's files were read.
+
+    `load` makes one, and keeps it as its result's `reader`. It holds no file's name.
+
+    Args:
+        width: The width that images are resized to.
+        height: The height that images are resized to.
+        channels: 1 for grey, or 3 for RGB.
+        window: The values of a deep image that become 0 and 1. Without it, only 8-bit images are
+            read. Those always run from 0 to 255.
+        window_inferred: Whether the window was found from the data. If so, an image that reaches
+            beyond it gets a warning.
+        mask_values: For each class, the value that marks it: a grey value or a palette's index,
+            or a colour as `"#rrggbb"`. Leave it empty for masks of one class on black.
+        ignore: The value that marks pixels without a class.
+
+    Raises:
+        ValueError: If an argument is out of range, or a mask's value is given twice.
+        TypeError: If a size is not an integer.
+
+    Examples:
+        >>> from PIL import Image
+        >>> Image.new("I;16", (40, 30), 1000).save("scan.png")
+        >>> reader = fastkl.data.ImageReader(8, 8, channels=1, window=(0, 4000))
+        >>> reader.read_image("scan.png").mean().item(), reader.original_size("scan.png")
+        (0.25, (40, 30))
+    """
+
+    width: int
+    height: int
+    channels: int = 3
+    window: tuple[float, float] | None = None
+    window_inferred: bool = False
+    mask_values: tuple[int | str, ...] = ()
+    ignore: int | str | None = None
+
+    def __post_init__(self) -> None:
+        values = tuple(map(_mask_value, self.mask_values))
+        ignore = None if self.ignore is None else _mask_value(self.ignore)
+        marks = [*values, *([] if ignore is None else [ignore])]
+        if len(set(marks)) < len(marks) or len({*map(type, marks)}) > 1:
+            raise ValueError(
+                f"mask_values and ignore must differ, and be all numbers or all colours: {marks}"
+            )
+        if len(values) == 1 or len(values) > 255:
+            raise ValueError("mask_values must hold 2 to 255 values, the background's among them")
+        tidied = {
+            "width": checks.integer("width", self.width),
+            "height": checks.integer("height", self.height),
+            "channels": int(checks.choice("channels", self.channels, (1, 3))),
+            "window": None if self.window is None else _window(self.window),
+            "mask_values": values,
+            "ignore": ignore,
+        }
+        for name, value in tidied.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """An image's channels, height and width."""
+        return self.channels, self.height, self.width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the images: float32 if there is a window, and otherwise uint8."""
+        return torch.uint8 if self.window is None else torch.float32
+
+    @property
+    def nbytes(self) -> int:
+        """What one image takes in memory."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read_image(self, file: str | os.PathLike[str]) -> Tensor:
+        """Reads an image.
+
+        Args:
+            file: An image in any format that `load` reads.
+
+        Returns:
+            `[C, H, W]`: float32 in [0, 1] if there is a window, and otherwise uint8.
+
+        Raises:
+            ValueError: If the file can't be used, or is deep and there is no window.
+        """
+        from fastkl.data import decoding
+
+        values, inverted = decoding.read_image(Path(file))
+        if values.dtype != np.uint8:
+            if self.window is None:
+                raise ValueError(
+                    f"can't use {file}: it is not an 8-bit image as the others were, and there "
+                    "is no window to scale it by"
+                )
+            low, high = self.window
+            if self.window_inferred and ((values < low) | (values > high)).mean() > _MOST_CLIPPED:
+                warnings.warn(
+                    f"{file} has values from {values.min():g} to {values.max():g}, and is clipped "
+                    f"to the window {low:g} to {high:g} that was found from other images",
+                    stacklevel=2,
+                )
+            values = ((values - low) / (high - low)).clip(0, 1)
+            values = 1 - values if inverted else values
+        pixels = torch.from_numpy(
+            decoding.resized(values, (self.width, self.height), self.channels)
+        )
+        return pixels if pixels.dtype == self.dtype else pixels / 255
+
+    def read_mask(self, file: str | os.PathLike[str]) -> Tensor:
+        """Reads a mask.
+
+        Args:
+            file: A mask in any format that `load` reads.
+
+        Returns:
+            `[1, H, W]`: class numbers as uint8, with `IGNORE_INDEX` for ignored pixels. Without
+            `mask_values`, booleans.
+
+        Raises:
+            ValueError: If the file can't be used, or holds a value that marks no class.
+        """
+        from fastkl.data import masks
+
+        size = self.width, self.height
+        return torch.from_numpy(masks.read(Path(file), size, self.mask_values, self.ignore))
+
+    def original_size(self, file: str | os.PathLike[str]) -> tuple[int, int]:
+        """Finds the size that an image has before it is resized.
+
+        Args:
+            file: An image.
+
+        Returns:
+            Its width and height, once it is turned upright.
+        """
+        from fastkl.data import decoding
+
+        height, width = decoding.read_image(Path(file)).values.shape[:2]
+        return width, height
+
+    def mask_image(self, classes: Tensor) -> "Image.Image":
+        """Draws a predicted mask with the values that the training masks had.
+
+        Args:
+            classes: Each pixel's class number, or a boolean, as `[H, W]`.
+
+        Returns:
+            An image to save as PNG. Without `mask_values`, it holds 0 and 255.
+        """
+        from fastkl.data import masks
+
+        return masks.as_image(classes.cpu().numpy(), self.mask_values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Describes the reader.
+
+        Returns:
+            Its fields and a format version, ready for `json.dump`.
+        """
+        return {"format": _FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "ImageReader":
+        """Rebuilds a reader.
+
+        Args:
+            saved: What `to_dict` gave.
+
+        Returns:
+            An equal reader.
+
+        Raises:
+            ValueError: If another version of fastkl wrote it in another format.
+        """
+        names = [field.name for field in fields(cls)]
+        if saved.get("format") != _FORMAT or not saved.keys() >= set(names):
+            raise ValueError(f"this is no ImageReader of format {_FORMAT}: {dict(saved)}")
+        return cls(**{name: saved[name] for name in names})
+
+
+def _window(window: Any) -> tuple[float, float]:
+    ends = list(window) if isinstance(window, tuple | list) else []
+    real = len(ends) == 2 and all(isinstance(end, numbers.Real) for end in ends)
+    if not (real and -math.inf < ends[0] < ends[1] < math.inf):
+        raise ValueError(f"window must be a lowest value and a higher one, not {window!r}")
+    return float(ends[0]), float(ends[1])
+
+
+def _mask_value(value: Any) -> int | str:
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if not (isinstance(value, str) and re.fullmatch("#[0-9a-fA-F]{6}", value)):
+        raise ValueError(f'a mask\'s value is an integer or a colour like "#ff0000", not {value!r}')
+    return value.lower()

@@ -1,0 +1,90 @@
+"""The published data sets that are known by name."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastkl.checks import abridged
+from fastkl.data import classes, memory, splitting, walking
+from fastkl.data.imageset import ImageSet
+from fastkl.data.options import LoadOptions
+from fastkl.data.reader import ImageReader
+
+logger = logging.getLogger(__name__)
+
+_TORCHVISION = {
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+}
+
+
+def kvasir_folder(root: Path) -> Path:
+    folder = walking.subfolder(root, "kvasir-seg") or root
+    if not walking.subfolder(folder, "images"):
+        raise FileNotFoundError(
+            "Kvasir-SEG is for research and education only, so download it yourself from "
+            f"https://datasets.simula.no/kvasir-seg/ and unzip it in {root}, which should then "
+            "hold Kvasir-SEG/images and Kvasir-SEG/masks"
+        )
+    return folder
+
+
+def from_torchvision(name: str, root: Path, split: str, options: LoadOptions) -> ImageSet:
+    options.require_no_masks()
+    if options.window is not None:
+        raise ValueError(f"a window is for deep images, and those of {name} have 8 bits")
+    images = published(name, root, "train" if options.validation else split)
+    if options.validation and split != "all":
+        images = images.take(images.hold_out()[split == "test"])
+    if options.samples and options.samples < len(images):
+        images = images.take(torch.from_numpy(splitting.sampled(len(images), options.samples)))
+    if options.classes:
+        known = {walking.folded(each) for each in options.classes}
+        if lacking := [each for each in images.classes if walking.folded(each) not in known]:
+            raise ValueError(f"classes lacks {abridged(lacking)}, which {name} has")
+        numbers = torch.tensor(classes.numbers(images.classes, options.classes))
+        images = replace(images, targets=numbers[images.targets], classes=list(options.classes))
+    channels, height, width = images.shape
+    reader = options.reader_for((width, height), channels)
+    return replace(images, pixels=_as_read_by(reader, images.pixels), reader=reader)
+
+
+def published(name: str, root: Path, split: str) -> ImageSet:
+    from torchvision import datasets
+
+    logger.info("reading %s's %s split through torchvision", name, split)
+    sides = (True, False) if split == "all" else (split == "train",)
+    try:
+        parts = [getattr(datasets, _TORCHVISION[name])(root, train=t, download=True) for t in sides]
+    except (OSError, RuntimeError) as error:
+        raise FileNotFoundError(
+            f"can't download {name} ({error}). Put torchvision's files for it in {root}, or "
+            f"one folder of images per class in {root / name / 'train'} and beside it in test"
+        ) from error
+    pixels = torch.cat([torch.as_tensor(part.data) for part in parts])
+    pixels = pixels.reshape(*pixels.shape[:3], -1).permute(0, 3, 1, 2).contiguous()
+    targets = torch.cat([torch.as_tensor(part.targets) for part in parts])
+    names = [str(index) for index in range(len(pixels))]
+    return ImageSet(pixels, targets, names, list(parts[0].classes))
+
+
+def _as_read_by(reader: ImageReader, pixels: Tensor) -> Tensor:
+    if reader.shape != pixels.shape[1:]:
+        memory.require_room(len(pixels) * reader.nbytes, len(pixels), reader)
+        pixels = torch.cat([_converted(piece.float(), reader) for piece in pixels.split(256)])
+    return pixels if reader.window is None else pixels / 255
+
+
+def _converted(pixels: Tensor, reader: ImageReader) -> Tensor:
+    from torchvision.transforms.v2.functional import rgb_to_grayscale
+
+    if reader.channels != pixels.shape[1]:
+        pixels = rgb_to_grayscale(pixels, reader.channels)
+    mode = "area" if reader.height < pixels.shape[2] else "bilinear"
+    return F.interpolate(pixels, reader.shape[1:], mode=mode).round_().byte()

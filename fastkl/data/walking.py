@@ -1,0 +1,99 @@
+"""Finds the folders and image files below a folder, in an order that is the same everywhere."""
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastkl.checks import abridged
+
+PILLOW_EXTENSIONS = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"),
+)
+EXTENSIONS = *PILLOW_EXTENSIONS, ".dcm", ".dicom"
+ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".7z", ".rar"
+_SYSTEM_FILES = (
+    *("thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"),
+    *("$recycle.bin", "system volume information", "lost+found"),
+)
+
+
+def images(folder: Path) -> Iterator[str]:
+    """Paths relative to `folder`, as strings: a Path takes several times the memory."""
+    others = []
+    for name in children(folder):
+        path = os.path.join(folder, name)
+        if os.path.isdir(path):
+            if folder.resolve().is_relative_to(os.path.realpath(path)):
+                raise ValueError(f"{path} is a link to a folder that holds it")
+            yield from (f"{name}/{below}" for below in images(folder / name))
+        elif is_image(path):
+            yield name
+        else:
+            others.append(name)
+    if others:
+        warnings.warn(f"{folder}: {abridged(others)} are not read as images", stacklevel=2)
+
+
+def is_image(path: str) -> bool:
+    """Scanners give DICOM files any extension or none, so those are known by their signature."""
+    if not os.path.isfile(path):
+        return False
+    if path.lower().endswith(EXTENSIONS):
+        return True
+    with open(path, "rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def stem(name: str) -> str:
+    """Without an image's extension. What follows the last dot of a DICOM UID is not one."""
+    return name.rpartition(".")[0] if name.lower().endswith(EXTENSIONS) else name
+
+
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """The first of `names` that is there, in whatever case."""
+    present = folders(folder) if folder.is_dir() else []
+    return next(filter(None, (_named(present, name) for name in names)), None)
+
+
+def file_in(folder: Path, name: str) -> Path | None:
+    """In whatever case."""
+    return _named([folder / child for child in children(folder) if child.lower() == name], name)
+
+
+def _named(paths: list[Path], name: str) -> Path | None:
+    found = [path for path in paths if path.name.lower() == name]
+    if len(found) > 1:
+        raise ValueError(f"{found[0]} and {found[1]} differ only in case: keep one of them")
+    return found[0] if found else None
+
+
+def folders(folder: Path) -> list[Path]:
+    return [folder / name for name in children(folder) if os.path.isdir(os.path.join(folder, name))]
+
+
+def children(folder: Path) -> list[str]:
+    names = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name[0] == "." or entry.name.lower() in _SYSTEM_FILES:
+                continue
+            if entry.is_symlink() and not os.path.exists(entry.path):
+                raise FileNotFoundError(
+                    f"{entry.path} is a link to {os.readlink(entry.path)}, which is not there"
+                )
+            names.append(entry.name)
+    return sorted(names, key=text)
+
+
+def text(name: str) -> str:
+    """macOS stores an accent apart from its letter, and a name need not be UTF-8 at all."""
+    if name.isascii():
+        return name
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def folded(name: str) -> str:
+    """What is left of a name without its case and its spacing."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
