@@ -50,7 +50,7 @@ def read(
         memory.require_room(size, count, reader)
     verb = "streaming" if streamed else "reading"
     logger.info("%s %d images as %d×%d", verb, count, reader.width, reader.height)
-    sets = [stream if streamed else stream.in_memory() for stream in streams]
+    sets: list[Images] = [stream if streamed else stream.in_memory() for stream in streams]
     for split, images in zip(wanted, sets, strict=True):
         if has_masks and split == "train" and len(images):
             _require_marks(images, root / splits[split][0].mask)

@@ -108,10 +108,16 @@ def marks_several(mask: DecodedMask) -> bool:
     channels = _channels(mask)
     brightness = channels.max(0)
     top = max(int(brightness.max()), 255 * mask.lossy)
-    noise = top / 10 if mask.lossy or is_blurred(mask) else 0
-    areas = _areas(brightness, 2 * mask.lossy)
-    areas = areas[areas > noise]
-    if top < 128 or (len(areas) and (areas[0] <= top / 2 or areas[-1] - areas[0] > noise)):
+    if mask.lossy:
+        # In steps of 16, since JPEG spreads an area over several values.
+        areas = np.intersect1d(_areas(brightness, 12, step=16), range(48, 256))
+        uneven = len(areas) and (areas[0] < 128 or areas[-1] - areas[0] > 32)
+    else:
+        noise = top / 10 if is_blurred(mask) else 0
+        areas = _areas(brightness)
+        areas = areas[areas > noise]
+        uneven = len(areas) and areas[0] < top - noise
+    if top < 128 or uneven:
         return True
     hues = channels[:, brightness > top * 0.75] > top / 2
     if not mask.coloured or not hues.size:
@@ -124,18 +130,18 @@ def marks_several(mask: DecodedMask) -> bool:
 def is_blurred(mask: DecodedMask) -> bool:
     """Whether it has several values that cover no area, as soft edges and noise do."""
     brightness = _channels(mask).max(0)
-    scattered = np.setdiff1d(brightness, [0, brightness.max(), *_areas(brightness, 0)])
+    scattered = np.setdiff1d(brightness, [0, brightness.max(), *_areas(brightness)])
     return len(scattered) >= 3 and scattered[-1] > max(brightness.max() / 2, 64)
 
 
-def _areas(brightness: np.ndarray, tolerance: int) -> np.ndarray:
+def _areas(brightness: np.ndarray, tolerance: int = 0, step: int = 1) -> np.ndarray:
     """The values that cover an area, in order."""
     inner = brightness[1:-1, 1:-1]
     flat = np.ones(inner.shape, bool)
     for row, column in ((0, 1), (2, 1), (1, 0), (1, 2)):
         beside = brightness[row : row + inner.shape[0], column : column + inner.shape[1]]
         flat &= abs(beside - inner) <= tolerance
-    values, counts = np.unique(inner[flat], return_counts=True)
+    values, counts = np.unique(inner[flat] // step * step, return_counts=True)
     return values[counts >= _LEAST_AREA]
 
 
