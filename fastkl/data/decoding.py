@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from fastkl.data import dicom
+from fastkl.data import deep_colour, dicom
 from fastkl.data.walking import PILLOW_EXTENSIONS
 
 Size = tuple[int, int]
@@ -44,8 +44,9 @@ def read_info(file: Path) -> ImageInfo:
             # A PNG would have to be decoded to look for EXIF after its pixels.
             turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
             size = (image.height, image.width) if turned and image.format != "TIFF" else image.size
-            deep = is_deep_grey(image)
-            return ImageInfo(size, deep or image.mode in ("1", "L", "LA"), deep)
+            grey = is_deep_grey(image) or image.mode in ("1", "L", "LA")
+            deep = is_deep_grey(image) or deep_colour.is_readable(image)
+            return ImageInfo(size, grey, deep)
 
 
 def read_image(file: Path) -> DecodedImage:
@@ -56,8 +57,7 @@ def read_image(file: Path) -> DecodedImage:
                 dicom.values(found), dicom.is_deep(found) and dicom.is_inverted(found)
             )
         else:
-            with opened(file) as image:
-                decoded = _from_pillow(image)
+            decoded = _from_pillow(file)
         if decoded.values.dtype != np.uint8 and not np.isfinite(decoded.values).all():
             raise ValueError("some of its values are NaN or infinite")
         return decoded
@@ -77,14 +77,25 @@ def resized(values: np.ndarray, size: Size, channels: int) -> np.ndarray:
     return planes.repeat(channels // len(planes), 0)
 
 
-def _from_pillow(image: Any) -> DecodedImage:
-    # Pillow inverts a white-is-zero TIFF only up to 8 bits.
-    inverted = image.format == "TIFF" and image.tag_v2.get(262) == 0
-    upright = ImageOps.exif_transpose(image)
+def _from_pillow(file: Path) -> DecodedImage:
+    with opened(file) as image:
+        # Pillow inverts a white-is-zero TIFF only up to 8 bits.
+        inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+        readable, truncated = deep_colour.is_readable(image), deep_colour.is_truncated(image)
+        upright = ImageOps.exif_transpose(image)
     if is_deep_grey(upright):
         return DecodedImage(np.asarray(upright, np.float32), inverted)
+    if readable:
+        with opened(file) as image:
+            return DecodedImage(deep_colour.values(upright, image))
     upright = opaque(upright)
-    return DecodedImage(np.asarray(upright if upright.mode == "L" else upright.convert("RGB")))
+    values = np.asarray(upright if upright.mode == "L" else upright.convert("RGB"))
+    if truncated and values.max() < 64:
+        raise ValueError(
+            "only the top 8 of its 16 bits can be read, and they are nearly black. Save it as a "
+            "grey or RGB PNG"
+        )
+    return DecodedImage(values)
 
 
 def is_deep_grey(image: Image.Image) -> bool:

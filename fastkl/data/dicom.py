@@ -17,12 +17,14 @@ def dataset(file: Path, pixels: bool) -> Any:
     if (frames := int(found.get("NumberOfFrames") or 1)) > 1:
         raise ValueError(f"it holds {frames} frames, and a file must hold one")
     if "TransferSyntaxUID" not in found.file_meta:
-        syntax = pydicom.uid.UID
         found.file_meta.TransferSyntaxUID = {
             (True, True): pydicom.uid.ImplicitVRLittleEndian,
             (False, True): pydicom.uid.ExplicitVRLittleEndian,
             (False, False): pydicom.uid.ExplicitVRBigEndian,
-        }.get(found.original_encoding, syntax(""))
+        }[found.original_encoding]
+    syntax = found.file_meta.TransferSyntaxUID
+    if not extras.require("pydicom.pixels", "recipes").get_decoder(syntax).is_available:
+        raise ValueError(f"to decode {syntax.name}, pip install 'pylibjpeg[all]' or python-gdcm")
     return found
 
 

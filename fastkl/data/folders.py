@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -53,7 +54,7 @@ def read(
     sets: list[Images] = [stream if streamed else stream.in_memory() for stream in streams]
     for split, images in zip(wanted, sets, strict=True):
         if has_masks and split == "train" and len(images):
-            _require_marks(images, root / splits[split][0].mask)
+            _check_marks(images, root / splits[split][0].mask)
     return sets
 
 
@@ -131,11 +132,20 @@ def _require_same_shape(root: Path, entry: ImageFile, image: decoding.Size) -> N
         )
 
 
-def _require_marks(images: Images, example: Path) -> None:
+def _check_marks(images: Images, example: Path) -> None:
     if not any(mask.any() for mask in images._masks()):
         raise ValueError(
             f"every mask is empty, {example} among them. A JPEG mask must be bright where it "
             "marks something"
+        )
+    if not images.reader or images.reader.mask_values:
+        return
+    corners = [mask[0, [0, 0, -1, -1], [0, -1, 0, -1]] for mask in islice(images._masks(), 20)]
+    if torch.stack(corners).float().mean() > 0.9:
+        warnings.warn(
+            f"masks such as {example} are bright in their corners, and what is bright is taken "
+            "for the object. For dark objects, give mask_values=[255, 0]",
+            stacklevel=2,
         )
 
 

@@ -133,6 +133,8 @@ def _of_folder(root: Path, folder: Path, site: str, layout: str) -> FilesBySplit
         entries = [ImageFile(path, site=site) for path in _paths(root, images)]
     elif images and subfolder(folder, "masks"):
         raise ValueError(f'{folder} holds images and masks: its layout is "masks"')
+    elif images and site and len(walking.folders(folder)) == 1:
+        raise FileNotFoundError(f"{images} needs labels.csv or masks beside it")
     else:
         return {"": _with_classes(root, folder, site)}
     if not (images and labels):
@@ -172,7 +174,7 @@ def _with_table(
     listed: dict[str, tuple[str, ImageFile]] = {}
     for row in table.rows(labels, needed):
         entry = find(row)
-        label = "" if entry.mask else sys.intern(row.label)
+        label = sys.intern(row.label)
         entry = entry._replace(label=label, patient=_patient(row.patient, entry.site))
         split, first = listed.setdefault(entry.image, (sys.intern(row.split), entry))
         if (split, folded(first.label), first.patient) != (row.split, folded(label), entry.patient):
@@ -216,7 +218,7 @@ def _with_classes(root: Path, folder: Path, site: str) -> list[ImageFile]:
 def _check_class_folders(folder: Path, classes: list[Path], entries: list[ImageFile]) -> None:
     """Looks for the signs that these folders are splits, sites or masks, and not classes."""
     names = sorted({entry.label for entry in entries})
-    if len(names) > 1 and all(_LIKE_A_SPLIT.search(name.lower()) for name in names):
+    if all(_LIKE_A_SPLIT.search(name.lower()) for name in names):
         raise ValueError(
             f"{folder}: {abridged(names)} seem to be splits, not classes. Name them train and test"
         )

@@ -4,116 +4,138 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from fastkl.checks import abridged
 from fastkl.data import masks
 from fastkl.data.imageset import IGNORE_INDEX
 from fastkl.data.listing import ImageFile
-from fastkl.data.masks import MaskValue
+from fastkl.data.masks import GREY, MaskValue
 
-_USUAL_IGNORE = 255
-_FULL = {1, 254, 255, 65535, "#010101", "#fefefe", "#ffffff"}
+_FULL = {1, 254, 255, 65535}
 """What different tools write for the one class of a binary mask."""
+_MOST_INDICES = 40
+"""A lower value is taken for a class's number, and not for a shade of grey."""
+
+
+class _Mark(NamedTuple):
+    """One of the values in a mask."""
+
+    colour: int
+    number: int | None
+    """Its index in a palette, or its grey value."""
+    in_palette: bool
+
+
+_MarksBySite = dict[str, set[frozenset[_Mark]]]
+"""The different sets of marks that a site's masks hold."""
 
 
 def infer(
     root: Path, entries: Sequence[ImageFile], classes: int | None, ignore: MaskValue | None
 ) -> tuple[tuple[MaskValue, ...], MaskValue | None]:
     """Each class's value, or none for binary masks, and the value to ignore."""
-    found = _values_by_site(root, entries, isinstance(ignore, str))
-    if found is None:
-        if ignore is not None or (classes or 2) > 2:
+    may_be_binary = ignore is None and classes in (None, 2)
+    marks = _marks(root, entries)
+    if marks is None:
+        if not may_be_binary:
             raise ValueError(
                 f"the masks in {root} are JPEG or blurred, so they can mark only one class, and "
                 "nothing to ignore. Save exact values as PNG"
             )
         return (), None
-    sets = [each for site in found.values() for each in site]
-    values = sorted({value for each in sets for value in each} - {ignore}, key=masks.code_of)
-    marks = [value for value in values if masks.code_of(value)]
-    alone = all(len([v for v in each if masks.code_of(v)]) <= 1 for each in sets)
-    binary = alone and (len(marks) <= 1 or _FULL.issuperset(marks))
-    if binary and ignore is None and (classes or 2) == 2:
+    every = {mark for sets in marks.values() for each in sets for mark in each}
+    by_colour = isinstance(ignore, str) or _go_by_colour(every, root)
+    if by_colour and isinstance(ignore, int):
+        ignore = masks.colour_name(ignore * GREY)
+
+    def value_of(mark: _Mark) -> MaskValue:
+        return masks.colour_name(mark.colour) if by_colour else mark.number or 0
+
+    if may_be_binary and _are_binary(marks, every, by_colour):
         return (), None
-    indexed = len(marks) > 1 and marks[-1] == _USUAL_IGNORE and masks.code_of(marks[0]) < 20
-    if ignore is None and indexed and masks.code_of(marks[-2]) < 2 * max(len(marks), 20):
+    values = sorted({*map(value_of, every)} - {ignore}, key=masks.code_of)
+    if "#ffffff" in values and "#000000" not in values:
+        values.insert(0, values.pop())
+    levels = [masks.code_of(value) / (GREY if by_colour else 1) for value in values]
+    numbered = len(levels) > 2 and levels[-1] == 255 and levels[-2].is_integer()
+    if ignore is None and numbered and levels[-2] < max(_MOST_INDICES, 2 * len(levels)):
         ignore = values.pop()
         warnings.warn(
-            f"the masks hold {abridged(values)} and 255, which is taken to mean ignore. To say so "
-            "give ignore=255, and to make it a class give mask_values",
+            f"the masks hold {abridged(values)} and {ignore}, which is taken to mean ignore. To "
+            "say so give ignore=255, and to make it a class give mask_values",
             stacklevel=2,
         )
-    if classes and set(values) <= set(range(classes)) - {ignore}:
+    if classes and set(values) <= set(range(classes)) and ignore not in range(classes):
         return tuple(range(classes)), ignore
-    if not 2 <= len(values) <= IGNORE_INDEX or (classes and classes != len(values)):
+    if not 2 <= len(values) <= IGNORE_INDEX or classes not in (None, len(values)):
         raise ValueError(
             f"the masks in {root} hold the values {abridged(values)}, but "
             + (f"there are {classes} classes" if classes else "must mark 2 to 255 classes")
             + ". Give mask_values, with the value of each class"
         )
-    _warn_of_sites_apart(found, {values[0], ignore})
+    used = {site: {value_of(m) for each in sets for m in each} for site, sets in marks.items()}
+    _warn_of_sites_apart({site: own & {*values[1:]} for site, own in used.items()})
     return tuple(values), ignore
 
 
-def _values_by_site(
-    root: Path, entries: Sequence[ImageFile], by_colour: bool
-) -> dict[str, set[frozenset[MaskValue]]] | None:
-    """The sets of values that masks hold. None if some are blurred, which makes all binary."""
-    # Each mask's values as pairs of an index or grey value, and a colour. -1 stands for neither.
-    pairs: dict[str, set[frozenset[tuple[int, int]]]] = defaultdict(set)
-    palette: set[tuple[int, int]] = set()
+def _marks(root: Path, entries: Sequence[ImageFile]) -> _MarksBySite | None:
+    """None if a mask is blurred, which makes them all binary."""
+    marks: _MarksBySite = defaultdict(set)
     for entry in entries:
         mask = masks.decode(root / entry.mask)
         if mask.lossy:
             return None
-        numbers = mask.codes if mask.indices is None else mask.indices
-        present, first = np.unique(numbers, return_index=True)
-        if len(present) > 4 and masks.is_blurred(mask) and not masks.marks_several(mask):
+        in_palette = mask.indices is not None
+        present, positions = masks.distinct(mask.codes if mask.indices is None else mask.indices)
+        blurred = len(present) > 4 and masks.is_blurred(mask)
+        if blurred and not masks.marks_several(mask):
             return None
-        if len(present) > IGNORE_INDEX + 1 or (len(present) > 64 and masks.is_blurred(mask)):
+        if len(present) > IGNORE_INDEX + 1 or (blurred and masks.is_mostly_scattered(mask)):
             raise ValueError(
-                f"can't use {root / entry.mask}: it holds {len(present)} values, as a photo does, "
-                "or a mask of several classes that was blurred. Resize masks by nearest neighbour"
+                f"can't use {root / entry.mask}: it holds {len(present)} values, as if it were a "
+                "mask of several classes that was blurred. Resize masks by nearest neighbour, or "
+                "give mask_values"
             )
-        shown = masks.colours(mask).ravel()[first].tolist()
-        unnumbered = mask.coloured and mask.indices is None
-        own = frozenset(
-            zip([-1] * len(shown) if unnumbered else present.tolist(), shown, strict=True)
-        )
-        pairs[entry.site].add(own)
-        by_colour |= unnumbered
-        if mask.indices is not None:
-            palette |= own
-    by_colour |= _palette_is_unreliable(palette, root)
-    return {
-        site: {
-            frozenset(masks.colour_name(colour) if by_colour else n for n, colour in each)
-            for each in sets
-        }
-        for site, sets in pairs.items()
-    }
+        colours = masks.colours(mask).ravel()[positions].tolist()
+        numbers = present.tolist() if in_palette or not mask.coloured else [None] * len(present)
+        own = (_Mark(*pair, in_palette) for pair in zip(colours, numbers, strict=True))
+        marks[entry.site].add(frozenset(own))
+    return marks
 
 
-def _palette_is_unreliable(palette: set[tuple[int, int]], root: Path) -> bool:
-    """Whether files number the same colours differently, as image optimisers leave them."""
-    if len({index for index, _ in palette}) < len(palette):
+def _go_by_colour(marks: set[_Mark], root: Path) -> bool:
+    """Whether the numbers are missing, or left to chance as an image optimiser leaves them."""
+    palette = {mark for mark in marks if mark.in_palette}
+    indices = {mark.number: mark.colour for mark in palette}
+    if any(mark.number is None for mark in marks):
         return True
-    if any(index and not colour for index, colour in palette) and dict(palette).get(0):
+    if len(indices) < len(palette):
+        # Tools may show the same classes in other colours, but then no colour changes its index.
+        return len({mark.colour for mark in palette}) < len(palette)
+    if indices.get(0) and 0 in indices.values():
         raise ValueError(
             f"the palette of the masks in {root} shows index 0 in a colour and another as black, "
             "so either may be the background. Give mask_values, with the background first"
         )
-    return False
+    greys = marks - palette
+    same_shade = {mark.colour for mark in greys} & {*indices.values()}
+    return len(same_shade) > len({mark.number for mark in greys} & indices.keys())
 
 
-def _warn_of_sites_apart(
-    found: dict[str, set[frozenset[MaskValue]]], common: set[MaskValue | None]
-) -> None:
-    marks = {site: frozenset().union(*sets) - common for site, sets in found.items()}
-    for site, own in marks.items():
-        others = frozenset().union(*(each for name, each in marks.items() if name != site))
+def _are_binary(marks: _MarksBySite, every: set[_Mark], by_colour: bool) -> bool:
+    """Whether all show one class on black."""
+    if not by_colour and any(bool(mark.number) != bool(mark.colour) for mark in every):
+        return False
+    if any(sum(m.colour != 0 for m in each) > 1 for sets in marks.values() for each in sets):
+        return False
+    found = {m.colour / GREY if by_colour else m.number for m in every if m.colour}
+    return len(found) <= 1 or found <= _FULL
+
+
+def _warn_of_sites_apart(used: dict[str, set[MaskValue]]) -> None:
+    for site, own in used.items():
+        others = set().union(*(each for name, each in used.items() if name != site))
         if own and others and not own & others:
             warnings.warn(
                 f"only the masks of {site} hold {abridged(sorted(own, key=masks.code_of))}, so "

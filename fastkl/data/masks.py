@@ -13,7 +13,8 @@ from fastkl.data.imageset import IGNORE_INDEX
 
 MaskValue = int | str
 """A grey value or a palette's index, or a colour as "#rrggbb"."""
-_GREY = 0x010101
+GREY = 0x010101
+"""Times a grey value, its colour."""
 _LEAST_AREA = 8
 """Pixels whose neighbours all have their value, that make an area and not an edge."""
 
@@ -71,16 +72,13 @@ def _numbers(
     numbers = {code_of(value): number for number, value in enumerate(values)}
     by_colour = isinstance(values[0], str)
     codes = colours(mask) if by_colour else mask.codes
-    # A palette of greys may only be a way to compress grey values, and then its order is chance.
     if not by_colour and mask.indices is not None:
-        if mask.coloured or not np.isin(codes, list(numbers)).all():
-            known = np.isin(mask.indices, [*numbers, -1 if ignore is None else ignore]).all()
-            codes = mask.indices if known or mask.coloured else codes
+        codes = _indices_or_greys(mask.indices, mask, values, ignore)
     elif mask.coloured and not by_colour:
         raise ValueError(f"it is in colour, but the masks' values are {abridged(values)}")
     if ignore is not None:
         numbers[code_of(ignore)] = IGNORE_INDEX
-    present = np.unique(codes)
+    present = distinct(codes)[0]
     if unknown := [code for code in present.tolist() if code not in numbers]:
         raise ValueError(
             f"it holds {abridged([colour_name(c) if by_colour else c for c in unknown])}, but the "
@@ -90,9 +88,27 @@ def _numbers(
     return lookup[np.searchsorted(present, codes)]
 
 
+def _indices_or_greys(
+    indices: np.ndarray, mask: DecodedMask, values: Sequence[MaskValue], ignore: MaskValue | None
+) -> np.ndarray:
+    """A palette of greys may be only a way to compress grey values, in an order left to chance."""
+    used, greys = ({*distinct(each)[0].tolist()} for each in (indices, mask.codes))
+    if mask.coloured or len(greys) < len(used):
+        return indices
+    return mask.codes if greys <= {*values} or not used <= {*values, ignore} else indices
+
+
+def distinct(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values in order, and a flat position of each. Only where a run starts is sorted."""
+    flat = codes.ravel()
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    values, first = np.unique(flat[starts], return_index=True)
+    return values, starts[first]
+
+
 def foreground(mask: DecodedMask) -> np.ndarray:
     """For 0 and one other value, or for a bright mask with soft edges or a JPEG's noise."""
-    if not mask.lossy and len(np.unique(mask.codes[mask.codes != 0])) <= 1:
+    if not mask.lossy and np.count_nonzero(distinct(mask.codes)[0]) <= 1:
         return mask.codes != 0
     if marks_several(mask):
         raise ValueError(
@@ -130,8 +146,14 @@ def marks_several(mask: DecodedMask) -> bool:
 def is_blurred(mask: DecodedMask) -> bool:
     """Whether it has several values that cover no area, as soft edges and noise do."""
     brightness = _channels(mask).max(0)
-    scattered = np.setdiff1d(brightness, [0, brightness.max(), *_areas(brightness)])
+    scattered = np.setdiff1d(distinct(brightness)[0], [0, brightness.max(), *_areas(brightness)])
     return len(scattered) >= 3 and scattered[-1] > max(brightness.max() / 2, 64)
+
+
+def is_mostly_scattered(mask: DecodedMask) -> bool:
+    """Whether far more of its values cover no area than a few thin classes would explain."""
+    areas = len(_areas(mask.codes))
+    return len(distinct(mask.codes)[0]) - areas > max(8, areas)
 
 
 def _areas(brightness: np.ndarray, tolerance: int = 0, step: int = 1) -> np.ndarray:
@@ -152,7 +174,7 @@ def _channels(mask: DecodedMask) -> np.ndarray:
 
 
 def colours(mask: DecodedMask) -> np.ndarray:
-    return mask.codes if mask.coloured else mask.codes * _GREY
+    return mask.codes if mask.coloured else mask.codes.astype(np.int64) * GREY
 
 
 def code_of(value: MaskValue) -> int:

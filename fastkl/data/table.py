@@ -44,7 +44,7 @@ def rows(table: Path, needed: tuple[str, ...]) -> Iterator[LabelRow]:
         for _, header in lines:
             columns = _columns(table, header)
             if columns.keys() >= set(needed):
-                return _body(table, lines, header, columns)
+                return _body(table, lines, header, columns, needed)
     raise ValueError(f"{table} needs a header row with the columns {' and '.join(needed)}")
 
 
@@ -73,10 +73,16 @@ def _columns(table: Path, header: list[str]) -> dict[str, int]:
 
 
 def _body(
-    table: Path, lines: Iterator[tuple[int, list[str]]], header: list[str], columns: dict[str, int]
+    table: Path,
+    lines: Iterator[tuple[int, list[str]]],
+    header: list[str],
+    columns: dict[str, int],
+    needed: tuple[str, ...],
 ) -> Iterator[LabelRow]:
     if columns.pop("site", None) is not None:
         warnings.warn(f"{table}: the site column is not read. Give each a folder", stacklevel=2)
+    if "label" not in needed:
+        columns.pop("label", None)
     if "patient" not in columns and (like := [c for c in header if "patient" in c.casefold()]):
         warnings.warn(
             f"{table}: {like[0]!r} is not read. If it identifies patients, name it patient",
@@ -91,10 +97,10 @@ def _body(
         cells += [""] * width
         found = {column: text(cells[position]) for column, position in columns.items()}
         for column, cell in found.items():
-            if not cell:
-                raise ValueError(f"{table}, line {line}: the {column} is empty")
             if "\n" in cell:
                 raise ValueError(f"{table}, line {line}: a quote in the {column} is not closed")
+            if not cell:
+                raise ValueError(f"{table}, line {line}: the {column} is empty")
         split = found.get("split", "").casefold()
         if split and split not in TRAIN_NAMES + TEST_NAMES:
             raise ValueError(f"{table}, line {line}: the split is {split!r}, not train or test")

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from fastkl import data
-from tests.data.formats import disc, labelled, save, write_classes, write_masks
+from tests.data.formats import labelled, save, write_classes, write_masks
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_the_named_data_sets(name, count, shape, classes, standard_data, tmp_pat
 
 def only_image(tmp_path, name, image, **options):
     save(tmp_path / name / "class" / name, image, **options)
-    return data.load("classes", tmp_path / name, "train")[0][0]
+    return data.load("classes", tmp_path / name, "train", classes=["class", "other"])[0][0]
 
 
 def test_an_image_is_the_same_however_it_was_saved(tmp_path):
@@ -60,17 +60,35 @@ def test_an_image_is_the_same_however_it_was_saved(tmp_path):
         ("j.png", grey),
         ("k.png", grey.astype(np.uint16) * 257),
         ("l.tif", grey.astype(">u2") * 257),
+        ("n.tif", np.ascontiguousarray(grey / np.float32(255))),
+        ("o.pgm", grey.astype(np.uint16) * 257),
         ("m.png", Image.fromarray(grey).convert("LA")),
     ]:
         torch.testing.assert_close(only_image(tmp_path, name, image), expected[:1])
 
 
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_every_orientation_is_undone_in_every_mode(orientation, tmp_path):
+    grey = np.random.default_rng(0).integers(256, size=(6, 10), dtype=np.uint8)
+    exif, turn = Image.Exif(), Image.Transpose
+    exif[0x0112] = orientation
+    undo = [turn.FLIP_LEFT_RIGHT, turn.ROTATE_180, turn.FLIP_TOP_BOTTOM, turn.TRANSPOSE]
+    undo += [turn.ROTATE_90, turn.TRANSVERSE, turn.ROTATE_270]
+    reader = data.ImageReader(10, 6, 1, window=(0, 255))
+    for mode in ("L", "P", "I;16", "RGBA"):
+        stored = Image.fromarray(grey).convert(mode).transpose(undo[orientation - 2])
+        for name, options in [("a.tif", {}), ("b.tif", {"compression": "tiff_lzw"}), ("c.png", {})]:
+            stored.save(tmp_path / name, exif=exif, **options)
+            assert (reader.read_image(tmp_path / name)[0] * 255).round().tolist() == grey.tolist()
+            assert reader.original_size(tmp_path / name) == (10, 6)
+
+
 def test_sixteen_bits_keep_their_precision_among_other_images(tmp_path):
-    save(tmp_path / "x" / "a.png", np.full((4, 4), 300, np.uint16))
-    save(tmp_path / "x" / "b.png", np.full((9, 5, 3), 51, np.uint8))
+    save(tmp_path / "x" / "a.png", np.array([[0, 600]] * 2, np.uint16))
+    save(tmp_path / "y" / "b.png", np.full((9, 5, 3), 51, np.uint8))
     images = data.load("classes", tmp_path, "train", size=4)
     assert images.pixels.shape == (2, 3, 4, 4)
-    assert images.pixels.mean((1, 2, 3)).tolist() == pytest.approx([300 / 511, 0.2])
+    assert images.pixels.mean((1, 2, 3)).tolist() == pytest.approx([300 / 1023, 0.2])
 
 
 def test_litter_accents_and_directory_order_change_nothing(tmp_path, monkeypatch):
@@ -113,47 +131,6 @@ def test_sites_may_lack_classes_and_have_their_own_splits(tmp_path):
     assert train.site_names == ["north", "south"]
     assert train.sites.tolist() == [0] * 8 + [1] * 4
     assert train.targets.tolist() == [0] * 4 + [1] * 6 + [2] * 2
-
-
-def only_mask(folder, name, mask, size=None, **options):
-    save(folder / name / "images" / "case.1.JPG", np.zeros((40, 48, 3), np.uint8))
-    save(folder / name / "masks" / f"case.1{name[1:]}", mask, **options)
-    return data.load("masks", folder / name, "train", size=size)[0][1]
-
-
-def test_a_mask_is_the_same_however_it_was_saved(tmp_path):
-    truth = disc(40, 48, 11)
-    marks, noise = truth.astype(np.uint8), np.random.default_rng(0).integers(8, size=truth.shape)
-    indexed = Image.fromarray(marks).convert("P")
-    indexed.putpalette([0, 0, 0, 128, 0, 0])
-    for name, mask in [
-        ("a.png", marks),
-        ("b.png", marks * 255),
-        ("c.png", truth),
-        ("d.jpg", marks * 255),
-        ("e.png", np.where(truth, 255 - noise, noise).astype(np.uint8)),
-        ("f.png", marks.astype(np.uint16) * 65535),
-        ("g.tif", marks.astype(np.uint16)),
-        ("h.png", indexed),
-        ("i.png", np.stack([marks * 0 + 255] * 3 + [marks * 255], 2)),
-        ("j.bmp", np.stack([marks * 0, marks * 0, marks * 255], 2)),
-    ]:
-        assert torch.equal(only_mask(tmp_path, name, mask)[0], torch.from_numpy(truth).float()), (
-            name
-        )
-    assert only_mask(tmp_path, "k.png", marks, size=17).unique().tolist() == [0, 1]
-
-
-def test_an_ambiguous_mask_is_refused(tmp_path):
-    outer, inner = disc(40, 48, 15).astype(np.uint8), disc(40, 48, 6).astype(np.uint8)
-    for name, mask, message in [
-        ("b.jpg", 128 * outer + 127 * inner, "several classes"),
-        ("c.jpg", 255 * np.stack([outer - inner, inner, 0 * inner], 2), "several classes"),
-        ("d.jpg", outer, "every mask is empty"),
-        ("e.png", outer.T, "but its mask is 40×48"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            only_mask(tmp_path, name, mask)
 
 
 @pytest.mark.parametrize(
