@@ -18,6 +18,7 @@ from fastkl.optim import (
     KLAdam,
     RelayAdam,
 )
+from fastkl.recipes.predictor import Prediction, Predictor, load_model
 
 __version__ = version("fastkl")
 
@@ -34,6 +35,8 @@ __all__ = [
     "KLAdam",
     "Peer",
     "PeerError",
+    "Prediction",
+    "Predictor",
     "RelayAdam",
     "average",
     "average_buffers",
@@ -42,6 +45,7 @@ __all__ = [
     "data",
     "federated",
     "freeze_batchnorm",
+    "load_model",
     "models",
     "optim",
     "privacy",

@@ -4,13 +4,18 @@ from pathlib import Path
 
 import pytest
 
+from fastkl.recipes.evaluation import Comparison, Evaluation
+from fastkl.recipes.folder import RunFolder
 from tests.data.formats import write_classes
 from tests.recipes.command import succeeds
+from tests.recipes.weights import tiny_pretrained
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "index.md"
 """Its blocks make one script. On the other pages, each block stands alone."""
+HOSPITAL = ROOT / "docs" / "hospital.md"
+"""Its code and its commands run in turn."""
 
 
 def blocks(page, language):
@@ -28,7 +33,7 @@ def commands(page):
         pytest.param(code, id=page.name)
         for page in PAGES
         for code in blocks(page, "python")
-        if page != TUTORIAL
+        if page not in (TUTORIAL, HOSPITAL)
     ],
 )
 def test_an_example_trains_or_checks_itself(code, tmp_path, monkeypatch):
@@ -39,7 +44,9 @@ def test_an_example_trains_or_checks_itself(code, tmp_path, monkeypatch):
         assert all(param.isfinite().all() for param in names["model"].parameters())
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if commands(p) and p != HOSPITAL], ids=lambda page: page.name
+)
 def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
     """On generated data, and the long ones cut short."""
     monkeypatch.chdir(tmp_path)
@@ -67,6 +74,29 @@ def test_the_tutorial_reaches_the_accuracy_that_it_promises(tmp_path, monkeypatc
     assert accuracy(names["alone"]) < 0.5
     assert min(accuracy(names["shared"]), accuracy(names["served"])) > 0.9
     assert (tmp_path / "digits.pt").exists()
+
+
+def test_the_hospitals_gain_by_joining_and_their_model_works_elsewhere(tmp_path, monkeypatch):
+    """A tiny network stands in for the pretrained one. The runs on real images are only parsed."""
+    monkeypatch.chdir(tmp_path)
+    text, real = HOSPITAL.read_text(encoding="utf-8").split("## Real images")
+    names = {}
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+            continue
+        shorter = [*tiny_pretrained(tmp_path), "--epochs=1", "--size=8"] if "timm" in code else []
+        succeeds(*shlex.split(code)[1:], *shorter, *["--evaluations=1"] * (" train " in code))
+    for line in re.findall("^fastkl (.*)", real, re.MULTILINE):
+        succeeds(*shlex.split(line), "--help")
+    comparison = Comparison(run := RunFolder(Path("run")), Evaluation.of_run(run))
+    assert all(row.gain.value > 0 for row in comparison.by_model[1:])
+    labels, predictions = (
+        dict(line.split(",")[:2] for line in Path(file).read_text().splitlines()[1:])
+        for file in ("south/labels.csv", "predictions.csv")
+    )
+    assert sum(predictions[file] == label for file, label in labels.items()) > 0.9 * len(labels)
+    assert "resampling the test patients" in Path("run/report.html").read_text(encoding="utf-8")
 
 
 def test_the_guarantee_that_is_quoted_is_the_one_printed(capsys):

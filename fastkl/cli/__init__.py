@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fastkl.cli import runs, studies
+from fastkl.cli import runs, studies, using
 from fastkl.cli.messages import showing_log
 
 app = typer.Typer(
@@ -14,7 +14,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (studies.demo, runs.train, runs.reproduce, runs.report, runs.info):
+for command in (
+    *(studies.demo, runs.train, using.predict, using.evaluate, using.export),
+    *(runs.reproduce, runs.report, runs.info),
+):
     app.command()(command)
 app.add_typer(studies.study, name="study")
 

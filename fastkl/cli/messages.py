@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ import typer
 
 from fastkl.comm import PeerError, launched_with_peers
 from fastkl.recipes.job import rank
+
+# On a CPU, torch has no type of error for this.
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 
 @contextlib.contextmanager
@@ -21,6 +25,14 @@ def as_messages(on_interrupt: str = "Interrupted.") -> Iterator[None]:
             yield
     except (OSError, ValueError, PeerError) as error:
         typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+            raise
+        cause = str(error).partition("\n")[0]
+        typer.echo(
+            f"Error: out of memory. Give a smaller --size or --batch-size. {cause}", err=True
+        )
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         typer.echo(on_interrupt, err=True)

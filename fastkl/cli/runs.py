@@ -4,25 +4,28 @@ import inspect
 from collections.abc import Callable, Collection
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import torch
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from fastkl.cli import tables
 from fastkl.cli.messages import as_messages
-from fastkl.comm import DivergenceError
+from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.recipes import experiments
 from fastkl.recipes import info as installed
 from fastkl.recipes import reproduce as reproducing
 from fastkl.recipes import train as training
+from fastkl.recipes.baselines import FOLDER, planned
 from fastkl.recipes.config import Config, read_toml
+from fastkl.recipes.evaluation import Comparison, Evaluation
 from fastkl.recipes.folder import RunFolder, find_run
 from fastkl.recipes.job import rank
 
 _RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
-_SHOWN = "loss", "accuracy", "dice", "iou", "consensus_error", "epsilon"
+_SHOWN = "loss", "accuracy", "balanced_accuracy", "dice", "iou", "consensus_error", "epsilon"
 Folder = Annotated[Path, typer.Option(file_okay=False, help="The folder of runs.")]
 
 
@@ -58,8 +61,10 @@ def _with_flags(names: Collection[str]) -> Callable[[Any], Any]:
 
 
 def _plain(annotation: Any) -> Any:
-    """int for Annotated[int, ...] | None."""
-    return _plain(annotation.__args__[0]) if hasattr(annotation, "__args__") else annotation
+    """int for Annotated[int, ...] | None. A list or a union is text, which Config reads."""
+    kinds = [kind for kind in get_args(annotation) or [annotation] if kind is not type(None)]
+    kind = get_args(kinds[0])[0] if get_origin(kinds[0]) is Annotated else kinds[0]
+    return kind if len(kinds) == 1 and kind in (bool, int, float) else str
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
@@ -75,33 +80,54 @@ def train(
         Path | None,
         typer.Option(file_okay=False, help="By default, under runs and named after the settings."),
     ] = None,
+    with_baselines: Annotated[
+        bool,
+        typer.Option("--baselines", help="Then train each site alone, and on the pooled data."),
+    ] = False,
     **flags: Any,
 ) -> None:
     """Train one model, here or under torchrun. The same command resumes it."""
     with as_messages(_RESUME):
         settings = read_toml(file) if file else {}
         config, folder = find_run(settings | _given(flags), str(file or "the settings"), out)
+        if with_baselines and (config.is_baseline or launched_with_peers()):
+            raise ValueError("--baselines is for a joint run, in a command without torchrun")
         torch.set_flush_denormal(True)
-        with _progress() as progress:
-            task = progress.add_task("Training", total=None)
+        was_finished = folder.finished
+        _train(config, folder)
+        if rank():
+            return
+        result = folder.read("result.json")
+        if was_finished:
+            typer.echo(f"This run was already finished: {_scores(result)}")
+        privacy = result.get("guarantee", "This run is not differentially private.")
+        if result.get("diverged"):
+            typer.echo(privacy)
+            raise DivergenceError(f"training in {folder.path} diverged: lower lr")
+        for name, its_config, its_folder in planned(folder, config) if with_baselines else ():
+            _train(its_config, its_folder, f"{name}: ")
+            if its_folder.read("result.json").get("diverged"):
+                raise DivergenceError(f"training in {its_folder.path} diverged: lower lr")
+        if evaluation := Evaluation.of_run(folder):
+            tables.show_scores(evaluation, by_site=config.data == "sites")
+            tables.show_comparison(Comparison(folder, evaluation))
+        typer.echo(privacy)
+        if with_baselines and config.privacy != "none":
+            typer.echo(f"The models in {folder.path / FOLDER} are not private.")
+        typer.echo(f"Saved {folder.path}")
 
-            def watch(done: int, total: int, line: dict[str, Any] | None) -> None:
-                progress.update(task, completed=done, total=total)
-                if line is not None and rank() == 0:
-                    typer.echo(
-                        f"{'round' if config.federated else 'step'} {done}/{total}  {_scores(line)}"
-                    )
 
-            was_finished = folder.finished
-            training.train(config, folder, watch)
-        if rank() == 0:
-            result = folder.read("result.json")
-            if was_finished:
-                typer.echo(f"This run was already finished: {_scores(result)}")
-            typer.echo(result.get("guarantee", "This run is not differentially private."))
-            if result.get("diverged"):
-                raise DivergenceError(f"training in {folder.path} diverged: lower lr")
-            typer.echo(f"Saved {folder.path}")
+def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
+    unit = "round" if config.federated else "step"
+    with _progress() as progress:
+        task = progress.add_task("Training", total=None)
+
+        def watch(done: int, total: int, line: dict[str, Any] | None) -> None:
+            progress.update(task, completed=done, total=total)
+            if line is not None and rank() == 0:
+                typer.echo(f"{prefix}{unit} {done}/{total}  {_scores(line)}")
+
+        training.train(config, folder, watch)
 
 
 @_with_flags(("data", "root", "size", "model", "device", "compile"))
@@ -126,6 +152,7 @@ def reproduce(
         plan = reproducing.plan(names or ["all"], scale, out, _given(flags))
         runs = plan.runs_of(method or ())
         todo = {path: config for path, config in runs.items() if not RunFolder(path).finished}
+        reproducing.require_same_data(runs)
         minutes = timedelta(minutes=max(1, round(reproducing.estimate(todo, jobs) / 60)))
         rest = f" The rest take roughly {str(minutes)[:-3]} (h:mm)." if todo else ""
         typer.echo(f"{len(runs) - len(todo)} of {len(runs)} runs are finished.{rest}")

@@ -7,13 +7,12 @@ from torch import nn
 from fastkl.batchnorm import freeze_batchnorm
 from fastkl.models.large import use_group_norm
 
-RGB = 3
-
 
 def published_config(name: str) -> Any:
     """timm's PretrainedCfg, which needs no download."""
     import timm
 
+    # A name such as hf-hub:… could not be built again without a download.
     if not timm.is_model(name):
         raise ValueError(f"timm has no model {name!r}: see timm.list_pretrained()")
     try:
@@ -44,7 +43,9 @@ def unet(
     import segmentation_models_pytorch as smp
 
     options = _options(name, shape, weights)
-    model = smp.Unet(f"tu-{name}", encoder_weights=bool(weights) or None, classes=classes, **options)
+    model = smp.Unet(
+        f"tu-{name}", encoder_weights=bool(weights) or None, classes=classes, **options
+    )
     # A new decoder has no statistics to freeze.
     use_group_norm(model.decoder)
     model.encoder.requires_grad_(not head_only)

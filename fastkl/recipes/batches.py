@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,14 @@ Batch = tuple[Tensor, Tensor]
 Preprocess = Callable[[Tensor, Tensor], Batch]
 _SHARE_OF_FREE_MEMORY = 0.25
 """The rest is left for activations and messages, which are not allocated yet."""
+
+
+class BatchSource(Protocol):
+    """Gives every client's (inputs, targets) for each step of a run."""
+
+    steps: int
+
+    def __getitem__(self, step: int) -> list[Batch]: ...
 
 
 class DeviceImages:
@@ -33,16 +42,18 @@ class DeviceImages:
 
     def take(self, indices: Tensor) -> Batch:
         """Those samples' pixels and targets, on the device."""
-        indices = _upload(indices, self.home)
+        indices = upload(indices, self.home)
         pixels, targets = (each.index_select(0, indices) for each in (self._pixels, self._targets))
-        return _upload(pixels, self.device), _upload(targets, self.device)
+        return upload(pixels, self.device), upload(targets, self.device)
 
 
 class DeviceDataset(Dataset[Batch]):
     """One client's samples for a Federation, which draws its batches itself."""
 
-    def __init__(self, images: DeviceImages, indices: Tensor, preprocess: Preprocess) -> None:
-        self._images, self._indices, self._preprocess = images, indices, preprocess
+    def __init__(
+        self, take: Callable[[Tensor], Batch], indices: Tensor, preprocess: Preprocess
+    ) -> None:
+        self._take, self._indices, self._preprocess = take, indices, preprocess
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -51,7 +62,7 @@ class DeviceDataset(Dataset[Batch]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Batch]:
-        inputs, targets = self._preprocess(*self._images.take(self._indices[indices]))
+        inputs, targets = self._preprocess(*self._take(self._indices[indices]))
         return list(zip(inputs.unbind(), targets.unbind(), strict=True))
 
 
@@ -84,17 +95,24 @@ class Batches:
 
     def __getitem__(self, step: int) -> list[Batch]:
         pixels, targets = self.images.take(self._indices[step])
-        if self._crops is not None:
-            crops = _upload(self._crops[step], self.images.device)
-            pixels = crop_and_flip(pixels, crops)
-            if targets.dim() == pixels.dim():
-                targets = crop_and_flip(targets, crops)
-        inputs, targets = self._preprocess(pixels, targets)
-        size = self._batch_size
-        return list(zip(inputs.split(size), targets.split(size), strict=True))
+        crops = None if self._crops is None else self._crops[step]
+        return for_clients(pixels, targets, crops, self._preprocess, self._batch_size)
 
 
-def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+def for_clients(
+    pixels: Tensor, targets: Tensor, crops: Tensor | None, preprocess: Preprocess, size: int
+) -> list[Batch]:
+    """Augments and preprocesses a step's samples on their device, and shares them out."""
+    if crops is not None:
+        crops = upload(crops, pixels.device)
+        pixels = crop_and_flip(pixels, crops)
+        if targets.dim() == pixels.dim():
+            targets = crop_and_flip(targets, crops)
+    inputs, targets = preprocess(pixels, targets)
+    return list(zip(inputs.split(size), targets.split(size), strict=True))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from pinned memory is only queued, and torch keeps that memory until it is done."""
     return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
 

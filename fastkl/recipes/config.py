@@ -5,7 +5,7 @@ import hashlib
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -13,12 +13,13 @@ from pydantic import Field
 from fastkl import checks
 from fastkl.data.loading import LAYOUTS, SOURCES
 from fastkl.recipes import methods, networks
+from fastkl.recipes.transforms import EXAMPLE
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 
-EXECUTION_SETTINGS = "root", "device", "compile"
-"""These may change when a run is resumed. Its partition shows whether the data is the same."""
+EXECUTION_SETTINGS = "root", "device", "compile", "stream", "workers"
+"""These may change when a run is resumed. Its fingerprint shows whether the data is the same."""
 
 _NAMES = {
     "data": SOURCES,
@@ -28,14 +29,16 @@ _NAMES = {
     "privacy": ("none", "record", "client", "paper"),
     "device": ("auto", "cpu", "cuda"),
 }
-_SERVERLESS = (*methods.DECENTRALIZED, *methods.CENTRALIZED)
 _ONLY_FOR = {
-    **dict.fromkeys(("epochs", "augment", "warmup", "compile"), _SERVERLESS),
+    **dict.fromkeys(
+        ("epochs", "augment", "warmup", "compile", "workers"), tuple(methods.SERVERLESS)
+    ),
     **dict.fromkeys(("graph", "gossip_every"), tuple(methods.DECENTRALIZED)),
     **dict.fromkeys(
         ("rounds", "local_epochs", "participation", "delay", "privacy", "secure"), methods.FEDERATED
     ),
     **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
+    "transforms": tuple(name for name in methods.NAMES if name not in methods.ALIGNING),
     "mu": ("FedProx",),
     **dict.fromkeys(("align", "rho"), ("FedAlign",)),
 }
@@ -64,7 +67,9 @@ class Config(pydantic.BaseModel):
     jpeg_quality: Count = Field(10, le=100, description="Of those images.")
 
     model: str | None = Field(
-        None, description=f"{', '.join(networks.BUILT_IN)}, or your own as module:function."
+        None,
+        description=f"{', '.join(networks.BUILT_IN)}, a pretrained timm:NAME, or your own as "
+        "module:function.",
     )
     method: str = Field("RelayAdam", description=f"{', '.join(methods.NAMES)}.")
     batch_size: Count | None = Field(None, description="Per client: 32, or 10 with a server.")
@@ -94,10 +99,89 @@ class Config(pydantic.BaseModel):
     seed: int = Field(0, ge=0, lt=2**32, description="Of the partition, weights and batches.")
 
     augment: bool = Field(False, description="Random crops and left-right flips, without a server.")
-    warmup: float = Field(0.0, ge=0, lt=1, description="The share of steps in which lr rises.")
+    warmup: float = Field(
+        0.0,
+        ge=0,
+        lt=1,
+        description=f"The share of steps in which lr rises: {methods.FINE_TUNING_WARMUP} for timm.",
+    )
     compile: bool = Field(False, description="Use torch.compile, without a server.")
     message_bits: int = Field(32, description="RelayAdam's bits for each number: 32, 8 or 4.")
     max_grad_norm: Positive | None = Field(None, description="RelayAdam's bound on the gradient.")
+
+    weights: str | None = Field(None, description="A timm model's file, in place of a download.")
+    head_only: bool = Field(False, description="Train only a timm model's new layers.")
+    transforms: str | None = Field(None, description=f"torchvision's v2, as in {EXAMPLE!r}.")
+    class_weights: Literal["balanced"] | list[Positive] | None = Field(
+        None, description="In the loss: balanced, or a number for each class, with commas."
+    )
+    pooled: bool = Field(False, description="A baseline: one client has all the training images.")
+    only_site: str | None = Field(None, description="A baseline: this site trains alone.")
+    classes: list[str] | None = Field(
+        None,
+        min_length=2,
+        description="Their names in order, with commas. Masks' background first.",
+    )
+    channels: int | None = Field(None, description="1 or 3. By default 1 if every image is grey.")
+    window: list[float] | None = Field(
+        None,
+        min_length=2,
+        max_length=2,
+        description="LOW,HIGH: the values of DICOM and deep images that become black and white.",
+    )
+    mask_values: list[int | str] | None = Field(
+        None, description="The value or #colour of each class in a mask, with commas."
+    )
+    ignore: int | str | None = Field(None, description="The value or #colour of unlabelled pixels.")
+    stream: bool | None = Field(
+        None, description="Read images as they are needed. By default, if they are many."
+    )
+    workers: int | None = Field(
+        None, ge=0, le=256, description="Processes that read and transform images."
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _warms_up_to_fine_tune(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        server = settings.get("method") in methods.FEDERATED
+        if server or not networks.is_pretrained(settings.get("model")):
+            return settings
+        return {"warmup": methods.FINE_TUNING_WARMUP, **settings}
+
+    @pydantic.field_validator("transforms", mode="before")
+    @classmethod
+    def _is_one_text(cls, value: Any) -> Any:
+        return ", ".join(map(str, value)) or None if isinstance(value, list) else value
+
+    @pydantic.field_validator("classes", mode="before")
+    @classmethod
+    def _is_names(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [name.strip() for name in value.split(",")]
+        return [str(v) if type(v) is int else v for v in value] if type(value) is list else value
+
+    @pydantic.field_validator("mask_values", "ignore", mode="before")
+    @classmethod
+    def _is_mask_values(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return value
+        values = [int(v) if v.strip().isdecimal() else v.strip() for v in value.split(",")]
+        return values[0] if info.field_name == "ignore" and len(values) == 1 else values
+
+    @pydantic.field_validator("channels")
+    @classmethod
+    def _is_grey_or_rgb(cls, value: int | None) -> int | None:
+        return value if value is None else checks.choice("it", value, (1, 3))
+
+    @pydantic.field_validator("class_weights", "window", mode="before")
+    @classmethod
+    def _is_numbers(cls, value: Any) -> Any:
+        if not isinstance(value, str) or value == "balanced":
+            return value
+        try:
+            return [float(each) for each in value.split(",")]
+        except ValueError:
+            raise ValueError(f"{value!r} is not numbers with commas between them") from None
 
     @pydantic.field_validator("message_bits")
     @classmethod
@@ -126,6 +210,15 @@ class Config(pydantic.BaseModel):
             raise ValueError(f"privacy = {self.privacy!r} needs epsilon")
         if self.data == "sites" and (idle := {"clients", "alpha", "imbalance"} & set(changed)):
             raise ValueError(f"{min(idle)} does nothing with real sites, which are the clients")
+        tuning = {"weights", "head_only"} & set(changed)
+        if tuning and not networks.is_pretrained(self.model):
+            raise ValueError(f"{min(tuning)} is for a pretrained model, named as timm:NAME")
+        if self.class_weights == "balanced" and self.privacy != "none":
+            raise ValueError("balanced class_weights reveal the labels' counts: give numbers")
+        if self.pooled and self.only_site is not None:
+            raise ValueError("pooled and only_site are two different runs")
+        if self.is_baseline and (self.method in methods.ALIGNING or self.privacy != "none"):
+            raise ValueError("a baseline has one client, and so no alignment and no privacy")
         return self
 
     def changed(self) -> dict[str, Any]:
@@ -135,6 +228,19 @@ class Config(pydantic.BaseModel):
     @property
     def federated(self) -> bool:
         return self.method in methods.FEDERATED
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.pooled or self.only_site is not None
+
+    def learning_rate(self, has_masks: bool) -> float:
+        """`lr`, or else the default for this method and model."""
+        usual, fine_tuning = methods.SERVER_LR, methods.SERVER_FINE_TUNING_LR
+        if not self.federated:
+            _, usual, fine_tuning = methods.SERVERLESS[self.method]
+        if self.head_only and not has_masks:
+            fine_tuning *= methods.HEAD_ONLY_FACTOR
+        return self.lr or (fine_tuning if networks.is_pretrained(self.model) else usual)
 
     @property
     def client_count(self) -> int:

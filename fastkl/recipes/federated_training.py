@@ -1,19 +1,27 @@
 """A run with a server."""
 
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, cast
 
+import torch
 from torch import nn
 
 from fastkl import federated
+from fastkl.comm import DivergenceError
 from fastkl.federated.methods import Method
-from fastkl.recipes import methods, scoring
+from fastkl.recipes import methods, networks, schedule, scoring
 from fastkl.recipes.batches import DeviceDataset, DeviceImages
 from fastkl.recipes.config import Config
 from fastkl.recipes.job import Job, TrainingResult
+from fastkl.recipes.normalisation import Normalisation
 from fastkl.recipes.sites import ClientDataset
-from fastkl.recipes.task import Preprocessing
+from fastkl.recipes.streaming import HostImages
+from fastkl.recipes.task import Outcomes
+
+_VALUES_AT_ONCE = 1 << 25
 
 
 class FederatedTraining:
@@ -21,17 +29,16 @@ class FederatedTraining:
 
     def __init__(self, job: Job, folder: Path) -> None:
         config, self._sites = job.config, job.sites
-        images = job.sites.train[0].images
-        held = DeviceImages(images.pixels, images.targets, job.device)
+        self._baseline = config.is_baseline
         self._federation = federated.Federation(
             job.model,
             job.task.loss,
-            [DeviceDataset(held, each.indices, job.preprocess) for each in job.sites.train],
-            _method(config, job.task.preprocessing),
+            _datasets(job),
+            _method(config, job.task.normalisation),
             rounds=config.rounds,
             local_epochs=config.local_epochs,
             batch_size=config.batch,
-            lr=config.lr or 0.01,
+            lr=_lr(job),
             weight_decay=config.weight_decay,
             participation=config.participation,
             delay=config.delay,
@@ -43,24 +50,47 @@ class FederatedTraining:
         )
         self.steps, self.done = config.rounds, self._federation.rounds_done
         self._loss: float | None = None
+        self._diverged = self._lost_an_update = False
 
     def run(self) -> Iterator[None]:
-        for round in self._federation.run():
+        rounds = self._federation.run()
+        while not self._diverged and (round := self._next(rounds)):
             self.done, self._loss = round.number, round.loss
+            # No client's update was finite.
+            self._diverged = round.loss is not None and not math.isfinite(round.loss)
             yield
 
-    def evaluate(self) -> dict[str, Any]:
-        tests = self._sites.test
-        sums = self._federation.evaluate(lambda client, model: scoring.sums(model, tests[client]))
-        line = {"loss": self._loss, **scoring.summary([sums.get(k, {}) for k in range(len(tests))])}
-        guarantee = self._federation.guarantee if self._federation.is_server else None
-        return line | ({"epsilon": guarantee.epsilon} if guarantee else {})
+    def _next(self, rounds: Iterator[federated.Round]) -> federated.Round | None:
+        """A round goes on without an update that is not finite, and only a warning tells of it."""
+        try:
+            with warnings.catch_warnings(record=True) as told:
+                warnings.simplefilter("always", RuntimeWarning)
+                round = next(rounds, None)
+        except FloatingPointError as error:
+            raise DivergenceError(f"training diverged, so lower lr: {error}") from error
+        finally:
+            for warning in told:
+                warnings.warn(warning.message, stacklevel=1)
+        if round is not None:
+            self._lost_an_update = any("not finite" in str(each.message) for each in told)
+        return round
+
+    def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
+        federation, tests = self._federation, self._sites.test
+        if self._baseline:
+            found = {k: scoring.outcomes(federation.model, test) for k, test in enumerate(tests)}
+        else:
+            found = federation.evaluate(lambda k, model: scoring.outcomes(model, tests[k]))
+        guarantee = federation.guarantee if federation.is_server else None
+        line = {"loss": self._loss} | ({"epsilon": guarantee.epsilon} if guarantee else {})
+        return line, [found.get(client, {}) for client in range(len(tests))]
 
     def save(self) -> None:
         """The federation saves every round."""
 
     def finish(self) -> TrainingResult:
-        federation, summary = self._federation, dict[str, Any]()
+        federation = self._federation
+        summary: dict[str, Any] = {"diverged": self._diverged or self._lost_an_update}
         if guarantee := federation.guarantee:
             summary["guarantee"] = str(guarantee)
         found = federation.evaluate(
@@ -75,10 +105,25 @@ class FederatedTraining:
         alignments: dict[int, nn.Module] = {}
         for client, each in found.items():
             if each["alignment"]:
-                alignments[client] = federated.Alignment(self._sites.shape[0])
+                alignments[client] = federated.Alignment(len(each["alignment"]["start"]))
                 alignments[client].load_state_dict(each["alignment"])
         federation.close()
         return TrainingResult(federation.model, summary, alignments)
+
+
+def _datasets(job: Job) -> list[DeviceDataset]:
+    if job.reads_on_host:
+        take = HostImages(job.sites.read, job.transforms, job.device).take
+    else:
+        take = DeviceImages(*job.sites.in_memory, job.device).take
+    return [DeviceDataset(take, torch.from_numpy(part), job.preprocess) for part in job.parts]
+
+
+def _lr(job: Job) -> float | Callable[[int], float]:
+    if not networks.is_pretrained(job.model_name):
+        return job.lr
+    rounds = job.config.rounds
+    return lambda round: job.lr * schedule.lr_factor(round, rounds, methods.FINE_TUNING_WARMUP)
 
 
 def _alignment_of(test: ClientDataset, model: nn.Module) -> dict[str, Any]:
@@ -88,16 +133,17 @@ def _alignment_of(test: ClientDataset, model: nn.Module) -> dict[str, Any]:
         return {"alignment": {}}
     found: dict[str, Any] = {"alignment": dict(first.state_dict())}
     if len(test):
-        images = test[:500][0].to(first.start.device)
+        count = min(500, _VALUES_AT_ONCE // math.prod(test.images.shape) + 1)
+        images = test[:count][0].to(first.start.device)
         found["before"] = federated.Moments.of(images).stacked()
         found["after"] = federated.Moments.of(first(images)).stacked()
     return found
 
 
-def _method(config: Config, preprocessing: Preprocessing) -> Method:
+def _method(config: Config, normalisation: Normalisation) -> Method:
     if config.method == "FedAlign":
         margin = 3 * config.noise**0.5
-        low, high = map(preprocessing.normalise, (-margin, 1 + margin))
+        low, high = normalisation.input_range(-margin, 1 + margin)
         return federated.FedAlign(
             methods.ORDERS[config.align], rho=config.rho, value_range=(low, high)
         )

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,20 @@ import tomli_w
 from torch import Tensor
 
 from fastkl import files
+from fastkl.data.loading import locate
 from fastkl.recipes import methods
 from fastkl.recipes.config import EXECUTION_SETTINGS, Config, parse, read_toml
+from fastkl.recipes.task import Outcomes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+MODEL, ALIGNMENTS = "model.safetensors", "alignments.safetensors"
+_OUTCOMES = "outcomes.safetensors"
 _RUNS = Path("runs")
 _AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial"}
 """What a run may leave if it is killed before its settings are saved."""
 _PACKAGES = (
     *("fastkl", "torch", "triton", "numpy", "scipy", "prv-accountant", "cryptography"),
-    *("torchvision", "pillow", "segmentation-models-pytorch"),
+    *("torchvision", "pillow", "segmentation-models-pytorch", "timm", "pydicom", "scikit-learn"),
 )
 
 
@@ -52,6 +56,13 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "result.json").exists()
 
+    @property
+    def earlier_shape(self) -> list[int] | None:
+        """The shape of its images, if it began before format 3."""
+        if not (self.exists and (self.path / "partition.json").exists()):
+            return None
+        return self.read("partition.json")["shape"] if self.read("run.json")["format"] < 3 else None
+
     def require_format(self) -> None:
         files.require_format(self.path, self.read("run.json"), FORMAT_VERSION)
 
@@ -71,8 +82,23 @@ class RunFolder:
         elif self.path.exists() and {file.name for file in self.path.iterdir()} - _AT_THE_START:
             raise FileExistsError(f"{self.path} holds files that are not a run: use another folder")
 
+    def require_data(
+        self, root: str, partition: dict[str, Any] | None, fingerprint: str | None
+    ) -> None:
+        """It must be the data that the run began with. Before format 3, only names tell."""
+        held = self.read("run.json").get("fingerprint", fingerprint)
+        if held != fingerprint or (
+            partition is not None and self.read("partition.json") != partition
+        ):
+            raise ValueError(
+                f"the images in {root} are not those of {self.path}, or have changed since it "
+                "began: give another --out"
+            )
+
     @contextlib.contextmanager
-    def claimed(self, config: Config, partition: dict[str, Any]) -> Iterator[None]:
+    def claimed(
+        self, config: Config, partition: dict[str, Any], fingerprint: str | None = None
+    ) -> Iterator[None]:
         """Locks the folder for this run, and saves or checks its settings and partition."""
         self.require_free_for(config)
         self.path.mkdir(parents=True, exist_ok=True)
@@ -82,14 +108,13 @@ class RunFolder:
             raise FileExistsError(f"another process is training in {self.path}") from None
         with lock:
             if not self.exists:
-                self.write("run.json", {"format": FORMAT_VERSION, "versions": versions()})
+                data = {"root": str(locate(config.data, config.root)[1].resolve())}
+                data |= {"fingerprint": fingerprint} if fingerprint else {}
+                self.write("run.json", {"format": FORMAT_VERSION, "versions": versions(), **data})
                 self._replace("config.toml", tomli_w.dumps(config.model_dump(exclude_none=True)))
             if not (self.path / "partition.json").exists():
                 self.write("partition.json", partition)
-            elif self.read("partition.json") != partition:
-                raise ValueError(
-                    f"the images in {config.root} have changed since {self.path} began"
-                )
+            self.require_data(config.root, partition, fingerprint)
             try:
                 yield
             except Exception:
@@ -106,7 +131,7 @@ class RunFolder:
             raise ValueError(f"can't read {self.path / name}: {error}") from None
 
     def write(self, name: str, content: Any) -> None:
-        self._replace(name, _as_json(content) + "\n")
+        self._replace(name, as_json(content) + "\n")
 
     def metrics(self) -> list[dict[str, Any]]:
         file = self.path / "metrics.jsonl"
@@ -117,14 +142,36 @@ class RunFolder:
     def record(self, line: dict[str, Any]) -> None:
         """It takes the place of any lines from this step on, which a resume is repeating."""
         lines = [*(old for old in self.metrics() if old["step"] < line["step"]), line]
-        self._replace("metrics.jsonl", "".join(f"{_as_json(each)}\n" for each in lines))
+        self._replace("metrics.jsonl", "".join(f"{as_json(each)}\n" for each in lines))
 
     def write_tensors(self, name: str, tensors: Mapping[str, Tensor], **notes: str) -> None:
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
         files.write(self.path / name, safetensors.torch.save(copies, notes or None))
 
+    def write_outcomes(
+        self, outcomes: Outcomes, classes: Sequence[str], sites: Sequence[str]
+    ) -> None:
+        self.write_tensors(_OUTCOMES, outcomes, classes=as_json(classes), sites=as_json(sites))
+
+    def outcomes(self) -> tuple[Outcomes, list[str], list[str]] | None:
+        """What `write_outcomes` was given. A run before format 3 has none."""
+        if not (self.path / _OUTCOMES).exists():
+            return None
+        outcomes, notes = read_tensors(self.path / _OUTCOMES)
+        return outcomes, json.loads(notes["classes"]), json.loads(notes["sites"])
+
     def _replace(self, name: str, text: str) -> None:
         files.write(self.path / name, text.encode())
+
+
+def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors, and its notes."""
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            names = opened.keys()
+            return {name: opened.get_tensor(name) for name in names}, opened.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"can't read {file}: {error}") from None
 
 
 def find_run(
@@ -144,7 +191,7 @@ def find_run(
     return config, RunFolder(_RUNS / config.folder_name)
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     """JSON has no NaN, so it becomes null."""
 
     def finite(item: Any) -> Any:

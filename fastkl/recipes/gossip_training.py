@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import fastkl
 from fastkl.comm import DivergenceError, launched_with_peers
-from fastkl.recipes import augmentation, methods, networks, schedule, scoring
-from fastkl.recipes.batches import Batch, Batches
+from fastkl.recipes import augmentation, footprint, methods, networks, schedule, scoring
+from fastkl.recipes.batches import Batch, Batches, BatchSource
 from fastkl.recipes.job import Job, TrainingResult, rank
 from fastkl.recipes.loop import TrainingLoop
+from fastkl.recipes.streaming import StepDataset, StreamedBatches, default_workers
+from fastkl.recipes.task import Outcomes
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,7 @@ class GossipTraining:
 
     def __init__(self, job: Job, folder: Path) -> None:
         config, self._job = job.config, job
-        parts = [dataset.indices.numpy() for dataset in job.sites.train]
-        if config.method in methods.CENTRALIZED:
-            parts = [np.concatenate(parts)]
+        parts = job.parts
         self._graph, sizes = methods.GRAPHS[config.graph](len(parts)), [len(p) for p in parts]
         self._steps_per_epoch = sum(sizes) / (len(parts) * config.batch)
         self.steps = math.ceil(config.epochs * self._steps_per_epoch)
@@ -36,20 +35,19 @@ class GossipTraining:
         # With more ranks than clients, connect() says so.
         own = [min(rank(), len(parts) - 1)] if self._distributed else list(range(len(parts)))
         self.models = [copy.deepcopy(job.model) for _ in own]
-        batches = self._batches(parts, own)
+        batches = self._batches(own)
         # Before connecting: no other thread may use the GPU while a CUDA graph is recorded.
         backward = self._backward(batches)
         if self._distributed:
             self._peers: list[Any] = [fastkl.connect(self._graph, sizes[own[0]], timeout=3600)]
         else:
             self._peers = list(fastkl.simulate(self._graph, sizes))
-        method = {**methods.DECENTRALIZED, **methods.CENTRALIZED}[config.method]
-        lr = config.lr or method.default_lr
+        method, lr = methods.SERVERLESS[config.method], job.lr
         options = {"weight_decay": config.weight_decay, "gossip_every": config.gossip_every}
         if config.method == "RelayAdam":
             options |= config.model_dump(include={"message_bits", "max_grad_norm"})
         self._optimizers = [
-            method.optimizer(model.parameters(), lr=lr, peer=peer, **options)
+            method.optimizer(_trainable(model, config.head_only), lr=lr, peer=peer, **options)
             for model, peer in zip(self.models, self._peers, strict=True)
         ]
         torch.manual_seed(config.seed + self._peers[0].rank)
@@ -69,19 +67,24 @@ class GossipTraining:
         factor = schedule.lr_factor(self.done - 1, self.steps, self._job.config.warmup)
         return float(f"{self._optimizers[0].param_groups[0]['lr'] / factor:.6g}")
 
-    def _batches(self, parts: Sequence[np.ndarray], own: list[int]) -> Batches:
+    def _batches(self, own: list[int]) -> BatchSource:
         """Drawn for all clients, so that a process's own are those of the simulation."""
         job, config = self._job, self._job.config
-        images = job.sites.train[0].images
-        indices, crops = schedule.batch_indices(parts, self.steps, config.batch, config.seed), None
+        footprint.require_schedule(self.steps, len(job.parts), config.batch)
+        indices = schedule.batch_indices(job.parts, self.steps, config.batch, config.seed)
+        crops = None
         if config.augment:
             _, height, width = job.sites.shape
             crops = augmentation.draw(indices.shape, height, width, config.seed)[:, own]
-        return Batches(
-            images.pixels, images.targets, indices[:, own], job.device, job.preprocess, crops
-        )
+        if not job.reads_on_host:
+            return Batches(*job.sites.in_memory, indices[:, own], job.device, job.preprocess, crops)
+        workers = config.workers
+        if workers is None:
+            workers = default_workers() if job.sites.streamed or job.device.type == "cuda" else 0
+        steps = StepDataset(job.sites.read, job.transforms, indices[:, own], own, config.seed)
+        return StreamedBatches(steps, job.device, job.preprocess, crops, workers)
 
-    def _backward(self, batches: Batches) -> Callable[[Sequence[Batch]], Tensor]:
+    def _backward(self, batches: BatchSource) -> Callable[[Sequence[Batch]], Tensor]:
         job = self._job
         if job.config.compile:
             # Importing torch's compiler takes a second or two.
@@ -111,7 +114,7 @@ class GossipTraining:
             self.done += 1
             yield
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
         averaged = self._averaged()
         loss = float(torch.stack(self._losses).mean()) if self._losses else math.nan
         self._losses.clear()
@@ -122,9 +125,8 @@ class GossipTraining:
         else:
             error = fastkl.consensus_error(self.models)
         line = {"epoch": self.done / self._steps_per_epoch, "loss": loss, "consensus_error": error}
-        if self._peers[0].rank == 0:
-            line |= scoring.summary([scoring.sums(averaged, s) for s in self._job.sites.test])
-        return line
+        tests = self._job.sites.test if self._peers[0].rank == 0 else []
+        return line, [scoring.outcomes(averaged, test) for test in tests]
 
     def save(self) -> None:
         for checkpoints in self._checkpoints:
@@ -156,3 +158,8 @@ class GossipTraining:
     def _network_mean(self, *values: float) -> list[float]:
         holder = nn.ParameterList([torch.tensor(values, dtype=torch.float64)])
         return self._peers[0].average(holder)[0].tolist()
+
+
+def _trainable(model: nn.Module, head_only: bool) -> list[nn.Parameter]:
+    """A frozen body needs no optimizer state and no messages."""
+    return [param for param in model.parameters() if param.requires_grad or not head_only]

@@ -3,17 +3,20 @@
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastkl.recipes import networks, sites
-from fastkl.recipes.config import Config
+from fastkl.recipes import footprint, networks, sites
+from fastkl.recipes.config import Config, known
 from fastkl.recipes.memory_format import runs_channels_last
+from fastkl.recipes.methods import CENTRALIZED
 from fastkl.recipes.sites import Sites
-from fastkl.recipes.task import Task
+from fastkl.recipes.task import Outcomes, Task
+from fastkl.recipes.transforms import Transforms
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +32,28 @@ class Job:
     device: torch.device
     autocast: torch.dtype | None
     memory_format: torch.memory_format
+    task: Task
+    parts: list[np.ndarray]
+    """The training samples of each client that trains. A baseline has one."""
+    transforms: Transforms | None
 
     @classmethod
-    def of(cls, config: Config) -> "Job":
-        device = _device(config.device)
-        prepared = sites.prepare(config)
-        name = config.model or prepared.task.default_model
-        model = networks.build(name, prepared.shape, prepared.task, config.seed).to(device)
+    def of(cls, config: Config, earlier_shape: list[int] | None = None) -> "Job":
+        device = choose_device(config.device)
+        transforms = Transforms(config.transforms) if config.transforms else None
+        prepared = sites.prepare(config, earlier_shape)
+        name, parts = config.model or prepared.task.default_model, _parts(config, prepared)
+        task = replace(prepared.task, class_weights=_class_weights(config, prepared, parts, device))
+        footprint.require_room(config, name, task, prepared.shape, len(parts), device.type == "cpu")
+        if transforms is not None:
+            transforms.seeded(*prepared.read(torch.from_numpy(parts[0][:8])), seed=0)
+        weights = networks.is_pretrained(name) and (config.weights or True)
+        model = networks.build(
+            name, prepared.shape, task, config.seed, weights=weights, head_only=config.head_only
+        ).to(device)
+        shape = task.normalisation.input_shape(prepared.shape)
         memory_format = torch.contiguous_format
-        if name in networks.BUILT_IN or runs_channels_last(model, prepared.shape, device):
+        if name in networks.BUILT_IN or runs_channels_last(model, shape, device):
             memory_format = torch.channels_last
             model.to(memory_format=memory_format)
         mixed = (
@@ -45,11 +61,18 @@ class Job:
         )
         autocast = torch.bfloat16 if mixed else None
         logger.info("%s runs on %s, %s, %s", name, device, autocast or "no autocast", memory_format)
-        return cls(config, prepared, name, model, device, autocast, memory_format)
+        return cls(
+            config, prepared, name, model, device, autocast, memory_format, task, parts, transforms
+        )
 
     @property
-    def task(self) -> Task:
-        return self.sites.task
+    def lr(self) -> float:
+        return self.config.learning_rate(self.task.has_masks)
+
+    @property
+    def reads_on_host(self) -> bool:
+        """Whether each batch is prepared on the host, so that the images stay off the device."""
+        return self.sites.streamed or self.transforms is not None
 
     def preprocess(self, pixels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """A training batch, in the model's memory format."""
@@ -75,8 +98,8 @@ class Training(Protocol):
     def run(self) -> Iterator[None]:
         """Yields after each step that is left."""
 
-    def evaluate(self) -> dict[str, Any]:
-        """The metrics at this step."""
+    def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
+        """The training's own figures, and at rank 0 the outcomes of each site's test images."""
 
     def save(self) -> None:
         """Writes a checkpoint."""
@@ -90,7 +113,30 @@ def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
-def _device(name: str) -> torch.device:
+def _parts(config: Config, prepared: Sites) -> list[np.ndarray]:
+    parts = [dataset.indices.numpy() for dataset in prepared.train]
+    if config.only_site is not None:
+        return [parts[prepared.names.index(known(config.only_site, prepared.names))]]
+    return [np.concatenate(parts)] if config.pooled or config.method in CENTRALIZED else parts
+
+
+def _class_weights(
+    config: Config, prepared: Sites, parts: list[np.ndarray], device: torch.device
+) -> Tensor | None:
+    weights, classes = config.class_weights, prepared.task.classes
+    if weights is None:
+        return None
+    if weights == "balanced":
+        if prepared.task.has_masks:
+            raise ValueError(f"for masks, class_weights needs a number for each of {classes}")
+        counts = np.bincount(prepared.groups[np.concatenate(parts)], minlength=len(classes))
+        weights = (counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)).tolist()
+    if len(weights) != len(classes):
+        raise ValueError(f"class_weights has {len(weights)} numbers, for the classes {classes}")
+    return torch.tensor(weights, dtype=torch.float32, device=device)
+
+
+def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise ValueError("device is cuda, but torch finds no GPU: see fastkl info")
     if name == "cpu" or not torch.cuda.is_available():

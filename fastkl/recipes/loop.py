@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 from fastkl.comm import DivergenceError
 from fastkl.recipes import schedule
-from fastkl.recipes.batches import Batch, Batches
+from fastkl.recipes.batches import Batch, BatchSource
 
 TIMED_STEPS = range(3, 303)
 """The first steps are slower than the rest, and a few hundred are enough."""
@@ -39,7 +39,7 @@ class TrainingLoop:
 
     def __init__(
         self,
-        batches: Batches,
+        batches: BatchSource,
         backward: Callable[[Sequence[Batch]], Tensor],
         optimizers: Sequence[torch.optim.Optimizer],
         lr: float,

@@ -14,25 +14,32 @@ class OptimizerChoice(NamedTuple):
 
     optimizer: Callable[..., Any]
     default_lr: float
+    fine_tuning_lr: float
 
 
 DECENTRALIZED = {
-    "RelayAdam": OptimizerChoice(fastkl.RelayAdam, 0.002),
-    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.002),
-    "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01),
-    "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01),
-    "EuclideanAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
-    "QGM": OptimizerChoice(fastkl.QGM, 0.05),
-    "GradientTracking": OptimizerChoice(fastkl.GradientTracking, 0.05),
-    "GossipSGD": OptimizerChoice(fastkl.GossipSGD, 0.05),
-    "SGP": OptimizerChoice(fastkl.SGP, 0.05),
+    "RelayAdam": OptimizerChoice(fastkl.RelayAdam, 0.002, 0.001),
+    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.002, 0.002),
+    "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01, 0.0005),
+    "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01, 0.0005),
+    "EuclideanAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005, 0.001),
+    "QGM": OptimizerChoice(fastkl.QGM, 0.05, 0.005),
+    "GradientTracking": OptimizerChoice(fastkl.GradientTracking, 0.05, 0.005),
+    "GossipSGD": OptimizerChoice(fastkl.GossipSGD, 0.05, 0.005),
+    "SGP": OptimizerChoice(fastkl.SGP, 0.05, 0.005),
 }
 # On a graph of one client with all the data, these are torch's SGD and AdamW.
 CENTRALIZED = {
-    "CentralizedSGD": OptimizerChoice(fastkl.GossipSGD, 0.05),
-    "CentralizedAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005),
+    "CentralizedSGD": DECENTRALIZED["GossipSGD"],
+    "CentralizedAdam": DECENTRALIZED["EuclideanAdam"],
 }
+SERVERLESS = DECENTRALIZED | CENTRALIZED
+SERVER_LR, SERVER_FINE_TUNING_LR = 0.01, 0.005
+FINE_TUNING_WARMUP = 0.1
+HEAD_ONLY_FACTOR = 10
+"""A new linear layer has far to go, and no features to spoil."""
 FEDERATED = "FedAlign", "FedAvg", "FedProx", "FedNova", "FedRDN", "SCAFFOLD"
+ALIGNING = "FedAlign", "FedRDN"
 FORMAT_1_DEFAULT = "CorrectedAdam"
 """The method of a run that names none, if its folder has format 1."""
 NAMES = *DECENTRALIZED, *CENTRALIZED, *FEDERATED

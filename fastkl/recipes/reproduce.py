@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastkl import files
-from fastkl.recipes import experiments, pool
+from fastkl.recipes import experiments, pool, sites
 from fastkl.recipes.config import EXECUTION_SETTINGS, Config, known, parse
 from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.job import Job
@@ -81,6 +81,16 @@ def _config(settings: Mapping[str, Any], changes: Mapping[str, Any], seed: int) 
     return parse(merged)
 
 
+def require_same_data(runs: Runs) -> None:
+    """A finished run is skipped, so it must be one on the images that are there now."""
+    found: dict[tuple[Any, ...], str] = {}
+    for path, config in runs.items():
+        if (folder := RunFolder(path)).finished:
+            if (key := (config.data, config.root, config.samples, config.validation)) not in found:
+                found[key] = sites.fingerprint_of(config)
+            folder.require_data(config.root, None, found[key])
+
+
 def estimate(runs: Runs, jobs: int) -> float:
     """Seconds, roughly: from a few uncompiled passes of each kind of model and batch."""
     per_epoch: dict[tuple[Any, ...], float] = {}
@@ -98,9 +108,9 @@ def estimate(runs: Runs, jobs: int) -> float:
 
 
 def _epoch_seconds(job: Job) -> float:
-    images, size = job.sites.train[0].images, job.config.batch
-    batch = images.take(torch.arange(size) % len(images))
-    inputs, targets = job.preprocess(batch.pixels.to(job.device), batch.targets.to(job.device))
+    images, size = len(job.sites.groups), job.config.batch
+    batch = job.sites.read(torch.arange(size) % images)
+    inputs, targets = job.preprocess(*(each.to(job.device) for each in batch))
     fastest = math.inf
     for _ in range(3):
         start = time.perf_counter()
@@ -109,7 +119,7 @@ def _epoch_seconds(job: Job) -> float:
         loss.backward()
         loss.item()
         fastest = min(fastest, time.perf_counter() - start)
-    return fastest * len(images) / size
+    return fastest * images / size
 
 
 def run_all(runs: Runs, jobs: int, watch: ProgressCallback) -> Iterator[Path]:

@@ -1,40 +1,39 @@
-"""Scores a model on the clients' test images."""
+"""Runs a model over the clients' test images."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fastkl.recipes import metrics, streaming
 from fastkl.recipes.sites import ClientDataset
-
-_PIXELS_AT_ONCE = 1 << 17
+from fastkl.recipes.task import Outcomes
 
 
 @torch.no_grad()
-def sums(model: nn.Module, dataset: ClientDataset) -> dict[str, float]:
-    """Each of the task's metrics summed over the images, and their count."""
+def outcomes(model: nn.Module, dataset: ClientDataset) -> Outcomes:
+    """On the CPU, and empty if there are no images."""
     device, was_training = next(model.parameters()).device, model.training
-    totals: dict[str, float] = {"images": len(dataset)}
-    size = max(1, _PIXELS_AT_ONCE // math.prod(dataset.images.pixels.shape[2:]))
+    found = []
     model.eval()
-    for first in range(0, len(dataset), size):
-        inputs, targets = (each.to(device) for each in dataset[first : first + size])
-        for name, values in dataset.task.metrics(model(inputs), targets).items():
-            totals[name] = totals.get(name, 0) + float(values.double().sum())
+    for pixels, targets in streaming.in_order(dataset.images, dataset.indices):
+        inputs, targets = dataset.task.preprocess(pixels.to(device), targets.to(device))
+        logits = model(inputs)
+        found.append(dataset.task.outcomes(logits, targets))
+        found[-1]["finite"] = logits.isfinite().flatten(1).all(1)
     model.train(was_training)
-    return totals
+    return {key: values.cpu() for key, values in metrics.joined(found).items()}
 
 
-def summary(clients: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    """The means overall, and for each client. A client without test images has no scores."""
-    names = sorted({name for client in clients for name in client} - {"images"})
-    images = sum(client.get("images", 0) for client in clients)
-    return {
-        **{name: sum(client.get(name, 0) for client in clients) / images for name in names},
-        "clients": [
-            {name: client[name] / client["images"] for name in names if name in client}
-            for client in clients
-        ],
-    }
+def summary(clients: Sequence[Outcomes]) -> dict[str, Any]:
+    """The scores overall, and for each client. A client without test images has none."""
+    by_client = [metrics.summary(each) for each in clients]
+    return {**metrics.summary(metrics.joined(clients)), "clients": by_client}
+
+
+def labelled(clients: Sequence[Outcomes], patients: Tensor | None) -> Outcomes:
+    """All the clients' outcomes, with a number for each image's site and patient."""
+    sizes = torch.tensor([metrics.count(each) for each in clients])
+    found = metrics.joined(clients) | {"sites": torch.arange(len(sizes)).repeat_interleave(sizes)}
+    return found if patients is None else found | {"patients": patients}

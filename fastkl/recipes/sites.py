@@ -3,9 +3,10 @@
 import functools
 import logging
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,32 +14,35 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastkl import data
-from fastkl.data import ImageSet
+from fastkl.data import ImageReader, Images, ImageSet
 from fastkl.data.imageset import as_floats
-from fastkl.data.listing import TEST_SHARE
-from fastkl.data.loading import load_splits
+from fastkl.data.loading import Source, load_splits
+from fastkl.recipes import networks
 from fastkl.recipes.config import Config
-from fastkl.recipes.task import Task, task_for
+from fastkl.recipes.normalisation import Normalisation
+from fastkl.recipes.task import BinarySegmentation, Classification, Segmentation, Task
 
 logger = logging.getLogger(__name__)
 
+RELEASED_WINDOW = 0, 65535
+"""Before format 3, a deep image was divided by 65,535."""
 _PIECE = 256
+_READING = "size", "channels", "classes", "window", "mask_values", "ignore", "samples", "validation"
 
 
 class ClientDataset(Dataset[tuple[Tensor, Tensor]]):
-    """One client's samples of a split, preprocessed for the model."""
+    """One client's samples of a split, preprocessed for the model. A slice gives a batch."""
 
-    def __init__(self, images: ImageSet, indices: np.ndarray, task: Task) -> None:
+    def __init__(self, images: Images, indices: np.ndarray, task: Task) -> None:
         self.images, self.indices, self.task = images, torch.from_numpy(indices), task
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
-        indices, pixels = self.indices[index], self.images.pixels
-        # index_select is several times as fast as indexing.
-        chosen = pixels.index_select(0, indices.flatten()).view(*indices.shape, *pixels.shape[1:])
-        return self.task.preprocess(chosen, self.images.targets[indices])
+        indices = self.indices[index]
+        inputs, targets = self.task.preprocess(*self.images.read(indices.flatten()))
+        return (inputs, targets) if indices.dim() else (inputs[0], targets[0])
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,34 @@ class Sites:
     """A client's test images have its mix of classes, and its corruptions."""
     groups: np.ndarray
     """Each training sample's group, as the task gives it."""
+    reader: ImageReader
+    fingerprint: str
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.train[0].images.pixels.shape[1:])
+        return tuple(self.reader.shape)
+
+    @property
+    def streamed(self) -> bool:
+        return not isinstance(self.train[0].images, ImageSet)
+
+    @property
+    def in_memory(self) -> tuple[Tensor, Tensor]:
+        """All the training pixels and targets, unless they are streamed."""
+        images = self.train[0].images
+        assert isinstance(images, ImageSet)
+        return images.pixels, images.targets
+
+    @property
+    def read(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """Gives the pixels and targets of the training samples with those indices."""
+        return self.train[0].images.read
+
+    @property
+    def test_patients(self) -> Tensor | None:
+        """A number for the patient of each client's test images, in order."""
+        numbers = patient_numbers(self.test[0].images)
+        return None if numbers is None else torch.cat([numbers[t.indices] for t in self.test])
 
     def description(self) -> dict[str, Any]:
         """What a run's folder keeps."""
@@ -74,13 +102,32 @@ class Sites:
         return {"shape": list(self.shape), "labels": labels, "clients": clients}
 
 
-def prepare(config: Config) -> Sites:
-    """Loads the data, shares it out among the clients, and corrupts it as the settings say."""
-    train, test = _splits(config.data, config.root, config.size, config.samples, config.validation)
+def patient_numbers(images: Images) -> Tensor | None:
+    if images.patients is None:
+        return None
+    return torch.from_numpy(np.unique(images.patients, return_inverse=True)[1])
+
+
+def fingerprint_of(config: Config) -> str:
+    source = cast(Source, config.data)
+    return data.fingerprint(
+        source, config.root, samples=config.samples, validation=config.validation
+    )
+
+
+def prepare(config: Config, earlier_shape: Sequence[int] | None = None) -> Sites:
+    """Loads the data, shares it out among the clients, and corrupts it as the settings say.
+
+    `earlier_shape` is that of a run from before format 3, which goes on reading as it did.
+    """
+    fingerprint = fingerprint_of(config)
+    train, test = _splits(config, fingerprint, earlier_shape)
     if not len(test):
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
-    task = task_for(train)
-    groups, test_groups = (task.groups(each.targets, train.targets) for each in (train, test))
+    assert train.reader is not None
+    task = _task_for(train, networks.normalisation(config.model))
+    measures, test_measures = _measures(train), _measures(test)
+    groups, test_groups = task.groups(measures, measures), task.groups(test_measures, measures)
     if train.sites is not None and test.sites is not None:
         names = list(train.site_names)
         parts, test_parts = (
@@ -106,30 +153,54 @@ def prepare(config: Config) -> Sites:
         [ClientDataset(train, part, task) for part in parts],
         [ClientDataset(test, part, task) for part in test_parts],
         groups,
+        train.reader,
+        fingerprint,
     )
 
 
-@functools.lru_cache(maxsize=2)
-def _loaded(source: str, root: str, size: int | None) -> list[ImageSet]:
-    return load_splits(source, root, ("train", "test"), size)
-
-
-def _splits(
-    source: str, root: str, size: int | None, samples: int | None, validation: bool
-) -> list[ImageSet]:
+def _splits(config: Config, fingerprint: str, earlier_shape: Sequence[int] | None) -> list[Images]:
     """The same for every seed."""
-    splits = _loaded(source, root, size)
-    if validation:
-        order, held = _shuffled(splits[0]), round(TEST_SHARE * len(splits[0]))
-        splits = [splits[0].take(order[held:]), splits[0].take(order[:held])]
-    return [
-        each.take(_shuffled(each)[:samples]) if samples and samples < len(each) else each
-        for each in splits
-    ]
+    corrupts = bool(config.noise or config.site_shift or config.jpeg_clients)
+    if corrupts and config.stream:
+        raise ValueError("noise, site_shift and jpeg_clients need the images in memory: no stream")
+
+    root = os.path.abspath(os.path.expanduser(config.root))
+
+    def load(**changes: Any) -> list[Images]:
+        options = {name: getattr(config, name) for name in _READING} | changes
+        options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+        stream = "auto" if config.stream is None and not corrupts else bool(config.stream)
+        return _loaded(config.data, root, fingerprint, stream=stream, **options)
+
+    splits = load(size=config.size or networks.fixed_side(config.model))
+    channels, height, width = shape = splits[0].shape
+    deep = getattr(splits[0].reader, "window", None) is not None
+    if earlier_shape and (deep or list(shape) != list(earlier_shape)):
+        channels, height, width = earlier_shape
+        window = RELEASED_WINDOW if deep else None
+        return load(size=None, reader=ImageReader(width, height, channels, window=window))
+    if config.size is None and max(height, width) < networks.smallest_side(config.model):
+        return load(size=networks.smallest_side(config.model))
+    return splits
 
 
-def _shuffled(images: ImageSet) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).permutation(len(images)))
+@functools.lru_cache(maxsize=2)
+def _loaded(source: str, root: str, fingerprint: str, **options: Any) -> list[Images]:
+    """The fingerprint is part of the key, so that a folder that has changed is read again."""
+    return list(load_splits(source, root, ("train", "test"), **options))
+
+
+def _task_for(images: Images, normalisation: Normalisation) -> Task:
+    if not images.has_masks:
+        return Classification(tuple(images.classes), normalisation)
+    if images.classes:
+        return Segmentation(tuple(images.classes), normalisation)
+    return BinarySegmentation(normalisation=normalisation)
+
+
+def _measures(images: Images) -> np.ndarray:
+    """Each sample's class number, or its mask's marked area."""
+    return (images.mask_counts()[:, 1:].sum(1) if images.labels is None else images.labels).numpy()
 
 
 def _matching(
@@ -150,9 +221,10 @@ def _by_owner(owners: np.ndarray, clients: int) -> list[np.ndarray]:
     return [np.flatnonzero(owners == client) for client in range(clients)]
 
 
-def _corrupted(images: ImageSet, parts: list[np.ndarray], config: Config, split: int) -> ImageSet:
+def _corrupted(images: Images, parts: list[np.ndarray], config: Config, split: int) -> Images:
     if not (config.noise or config.site_shift or config.jpeg_clients):
         return images
+    assert isinstance(images, ImageSet)
     pixels = torch.empty(images.pixels.shape, dtype=torch.float16)
     shifts = np.random.default_rng(config.seed).uniform(-1, 1, (len(parts), 2)) * config.site_shift
     seeds = np.random.default_rng([config.seed, split])

@@ -1,8 +1,8 @@
-"""What a model is asked to do: its inputs, its loss, its metrics, and how to read its output."""
+"""What a model is asked to do: its inputs, its loss, and how to read its output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -10,61 +10,42 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastkl.data import ImageSet
+from fastkl.data import IGNORE_INDEX
+from fastkl.recipes.normalisation import Normalisation
 
 _AREA_GROUPS = 8
 
+Outcomes = dict[str, Tensor]
+"""A row for each scored image, from which every metric follows. It holds no pixel and no name."""
+
 
 @dataclass(frozen=True)
-class Preprocessing:
-    """Models see (pixel − mean) / std. Both are fixed, since the data's statistics would leak."""
-
-    mean: float = 0.5
-    std: float = 0.25
-
-    def __call__(
-        self, pixels: Tensor, memory_format: torch.memory_format = torch.preserve_format
-    ) -> Tensor:
-        """A model's float32 inputs, from pixels as an ImageSet holds them."""
-        white = 255 if pixels.dtype == torch.uint8 else 1
-        inputs = pixels.to(torch.float32, memory_format=memory_format, copy=True)
-        # One pass, in place: this runs in every step.
-        offset = inputs.new_full((), self.normalise(0))
-        return torch.add(offset, inputs, alpha=1 / (white * self.std), out=inputs)
-
-    def normalise(self, pixel: float) -> float:
-        return (pixel - self.mean) / self.std
-
-    def to_pixels(self, inputs: Tensor) -> Tensor:
-        """The inverse, as uint8."""
-        return ((inputs * self.std + self.mean).clamp(0, 1) * 255).round().byte()
-
-    def __str__(self) -> str:
-        return f"(pixel - {self.mean}) / {self.std}, with pixels in [0, 1]"
-
-
-@dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     """Everything in a run that depends on the kind of target."""
 
+    kind: ClassVar[str]
     default_model: ClassVar[str]
     has_masks: ClassVar[bool]
-    target_dtype: ClassVar[torch.dtype]
-    preprocessing: Preprocessing = Preprocessing()
+    target_dtype: ClassVar[torch.dtype] = torch.int64
+    classes: tuple[str, ...]
+    normalisation: Normalisation = field(default_factory=Normalisation)
+    class_weights: Tensor | None = field(default=None, compare=False)
+    """On the model's device. A loss is a plain mean of weighted terms: torch's own divides by the
+    batch's weights, which would cancel them at a site that has one class."""
 
     @property
-    @abstractmethod
     def outputs(self) -> int:
         """The number of logits for an image, or for a pixel."""
+        return len(self.classes)
 
     @property
     @abstractmethod
     def group_names(self) -> list[str]:
-        """The names of the numbers that `groups` gives."""
+        """The names of the groups by which a partition skews the clients."""
 
     @abstractmethod
-    def groups(self, targets: Tensor, train_targets: Tensor) -> np.ndarray:
-        """Each sample's group, by which a partition skews the clients."""
+    def groups(self, measures: np.ndarray, train_measures: np.ndarray) -> np.ndarray:
+        """Each sample's group, from its class number or its mask's marked area."""
 
     @abstractmethod
     def output_shape(self, image_shape: Sequence[int]) -> tuple[int, ...]:
@@ -79,8 +60,12 @@ class Task(ABC):
         """A batch's predictions, in the form of an ImageSet's targets."""
 
     @abstractmethod
-    def metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Each metric's value for each image."""
+    def outcomes(self, logits: Tensor, targets: Tensor) -> Outcomes:
+        """What is kept of a scored batch."""
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Along dimension 1, one for each of `classes`."""
+        return logits.softmax(1)
 
     def preprocess(
         self,
@@ -89,85 +74,119 @@ class Task(ABC):
         memory_format: torch.memory_format = torch.preserve_format,
     ) -> tuple[Tensor, Tensor]:
         """What the model and the loss take, from what an ImageSet holds."""
-        return self.preprocessing(pixels, memory_format), targets.to(self.target_dtype)
+        return self.normalisation(pixels, memory_format), targets.to(self.target_dtype)
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets, self.class_weights, reduction="none")
 
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """One class for each image, trained by cross-entropy and scored by accuracy in per cent."""
+    """One class for each image, trained by cross-entropy."""
 
+    kind = "classes"
     default_model = "cnn"
     has_masks = False
-    target_dtype = torch.int64
-    classes: tuple[str, ...]
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes)
 
     @property
     def group_names(self) -> list[str]:
         return list(self.classes)
 
-    def groups(self, targets: Tensor, train_targets: Tensor) -> np.ndarray:
-        return targets.numpy()
+    def groups(self, measures: np.ndarray, train_measures: np.ndarray) -> np.ndarray:
+        return measures
 
     def output_shape(self, image_shape: Sequence[int]) -> tuple[int, ...]:
         return (self.outputs,)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(logits, targets)
+        if self.class_weights is None:
+            return F.cross_entropy(logits, targets)
+        return self._cross_entropy(logits, targets).mean()
 
     def predict(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
-    def metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        return {"accuracy": 100.0 * (self.predict(logits) == targets)}
+    def outcomes(self, logits: Tensor, targets: Tensor) -> Outcomes:
+        return {"logits": logits.float(), "targets": targets}
 
 
 @dataclass(frozen=True)
 class Segmentation(Task):
-    """One binary mask for each image, scored by Dice and IoU."""
+    """A class for each pixel, or IGNORE_INDEX. The first class is the background."""
 
+    kind = "masks"
     default_model = "unet"
     has_masks = True
-    target_dtype = torch.float32
-
-    @property
-    def outputs(self) -> int:
-        return 1
 
     @property
     def group_names(self) -> list[str]:
         return [f"area {group + 1}" for group in range(_AREA_GROUPS)]
 
-    def groups(self, targets: Tensor, train_targets: Tensor) -> np.ndarray:
-        """Masks have no classes, so the groups are quantiles of the marked area."""
-        areas, basis = (np.count_nonzero(t.numpy(), (1, 2, 3)) for t in (targets, train_targets))
-        return np.searchsorted(np.quantile(basis, np.arange(1, _AREA_GROUPS) / _AREA_GROUPS), areas)
+    def groups(self, measures: np.ndarray, train_measures: np.ndarray) -> np.ndarray:
+        """A mask has no one class, so the groups are quantiles of the marked area."""
+        edges = np.quantile(train_measures, np.arange(1, _AREA_GROUPS) / _AREA_GROUPS)
+        return np.searchsorted(edges, measures)
 
     def output_shape(self, image_shape: Sequence[int]) -> tuple[int, ...]:
         return (self.outputs, *image_shape[1:])
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Cross-entropy, plus the soft Dice loss of each image and class but the background."""
+        logits, counted = logits.float(), targets != IGNORE_INDEX
+        losses = self._cross_entropy(logits, (targets * counted)[:, 0]) * counted[:, 0]
+        cross_entropy = losses.sum() / counted.sum().clamp(min=1)
+        numbers = torch.arange(1, self.outputs, device=targets.device).view(-1, 1, 1)
+        predicted, truth = logits.softmax(1)[:, 1:] * counted, targets == numbers
+        return cross_entropy + 1 - _soft_dice(predicted.flatten(2), truth.flatten(2)).mean()
+
+    def predict(self, logits: Tensor) -> Tensor:
+        return logits.argmax(1, keepdim=True).byte()
+
+    def outcomes(self, logits: Tensor, targets: Tensor) -> Outcomes:
+        """The pixels of each class: the true ones, the predicted ones, and those that are both."""
+        truth, predicted = targets.flatten(1).long(), self.predict(logits).flatten(1).long()
+        counted = truth != IGNORE_INDEX
+
+        def count(numbers: Tensor, where: Tensor) -> Tensor:
+            counts = numbers.new_zeros(len(numbers), len(self.classes))
+            return counts.scatter_add_(1, numbers * where, where.long())
+
+        return {
+            "true": count(truth, counted),
+            "predicted": count(predicted, counted),
+            "hits": count(truth, truth == predicted),
+        }
+
+
+@dataclass(frozen=True)
+class BinarySegmentation(Segmentation):
+    """Masks of one class with nothing to ignore, which need one logit for each pixel."""
+
+    kind = "binary masks"
+    target_dtype = torch.float32
+    classes: tuple[str, ...] = ("background", "foreground")
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy plus each image's soft Dice loss."""
-        logits = logits.float()
-        predicted, truth = logits.sigmoid().flatten(1), targets.flatten(1)
-        dice = (2 * (predicted * truth).sum(1) + 1) / ((predicted + truth).sum(1) + 1)
-        return F.binary_cross_entropy_with_logits(logits, targets) + 1 - dice.mean()
+        logits, weights = logits.float(), self.class_weights
+        if weights is not None:
+            weights = torch.where(targets > 0, weights[1], weights[0])
+        dice = _soft_dice(logits.sigmoid().flatten(1), targets.flatten(1))
+        return F.binary_cross_entropy_with_logits(logits, targets, weights) + 1 - dice.mean()
 
     def predict(self, logits: Tensor) -> Tensor:
         return logits > 0
 
-    def metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Both are 1 where the predicted and the true mask are empty."""
-        predicted, truth = self.predict(logits).flatten(1), targets.bool().flatten(1)
-        both, either = (predicted & truth).sum(1), (predicted | truth).sum(1)
-        return {
-            "dice": (2 * both / (both + either)).nan_to_num(1),
-            "iou": (both / either).nan_to_num(1),
-        }
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return torch.cat([-logits, logits], 1).sigmoid()
 
 
-def task_for(images: ImageSet) -> Task:
-    return Classification(tuple(images.classes)) if images.classes else Segmentation()
+TASKS = {task.kind: task for task in (Classification, Segmentation, BinarySegmentation)}
+
+
+def _soft_dice(predicted: Tensor, truth: Tensor) -> Tensor:
+    return (2 * (predicted * truth).sum(-1) + 1) / ((predicted + truth).sum(-1) + 1)

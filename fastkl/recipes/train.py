@@ -11,17 +11,26 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastkl.data.imageset import as_floats
+from fastkl.recipes import metrics, scoring, sites
+from fastkl.recipes.card import ModelCard
 from fastkl.recipes.config import Config
 from fastkl.recipes.federated_training import FederatedTraining
-from fastkl.recipes.folder import RunFolder
+from fastkl.recipes.folder import ALIGNMENTS, MODEL, RunFolder
 from fastkl.recipes.gossip_training import GossipTraining
 from fastkl.recipes.job import Job, Training, TrainingResult, rank
+from fastkl.recipes.task import Outcomes
 
 logger = logging.getLogger(__name__)
 
 ProgressCallback = Callable[[int, int, dict[str, Any] | None], None]
 """Is given the steps done, the steps in all, and the metrics if they were just evaluated."""
 _SAMPLES = 6
+_UNCOVERED_WINDOW = (
+    " The intensity range was found from the images, which this does not cover: set window."
+)
+_HOPELESS_LOSS = 1e4
+"""Guessing has a loss under 10. A run may blow up far past that, and stay finite."""
 
 
 def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_: None) -> None:
@@ -29,9 +38,12 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
     if rank() == 0:
         folder.require_free_for(config)
     if folder.finished:
+        require_same_data(config, folder)
         return
-    job = Job.of(config)
-    claim = contextlib.nullcontext() if rank() else folder.claimed(config, job.sites.description())
+    job = Job.of(config, folder.earlier_shape)
+    claim: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if rank() == 0:
+        claim = folder.claimed(config, job.sites.description(), job.sites.fingerprint)
     with claim:
         training: Training = (FederatedTraining if config.federated else GossipTraining)(
             job, folder.checkpoints
@@ -40,16 +52,14 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
         earlier = [line for line in folder.metrics() if line["step"] <= training.done]
         start = time.monotonic() - (earlier[-1]["seconds"] if earlier else 0)
 
-        def evaluate() -> dict[str, Any]:
-            line = {
-                "step": training.done,
-                **training.evaluate(),
-                "seconds": time.monotonic() - start,
-            }
+        def evaluate() -> tuple[dict[str, Any], list[Outcomes]]:
+            figures, outcomes = training.evaluate()
+            line = {"step": training.done, **figures, **scoring.summary(outcomes)}
+            line["seconds"] = time.monotonic() - start
             if rank() == 0:
                 folder.record(line)
             watch(training.done, training.steps, line)
-            return line
+            return line, outcomes
 
         period = math.ceil(training.steps / config.evaluations)
         watch(training.done, training.steps, None)
@@ -59,22 +69,48 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
                 training.save()
             else:
                 watch(training.done, training.steps, None)
-        line, result = evaluate(), training.finish()
+        (line, outcomes), result = evaluate(), training.finish()
         if rank() == 0:
-            _finish(job, folder, line, result)
+            _finish(job, folder, line, scoring.labelled(outcomes, job.sites.test_patients), result)
 
 
-def _finish(job: Job, folder: RunFolder, line: dict[str, Any], result: TrainingResult) -> None:
-    inputs = f"{job.task.preprocessing}, as {list(job.sites.shape)}"
-    folder.write_tensors(
-        "model.safetensors", result.model.state_dict(), model=job.model_name, inputs=inputs
+def require_same_data(config: Config, folder: RunFolder) -> None:
+    prepared = sites.prepare(config, folder.earlier_shape)
+    folder.require_data(config.root, prepared.description(), prepared.fingerprint)
+
+
+def _finish(
+    job: Job,
+    folder: RunFolder,
+    line: dict[str, Any],
+    outcomes: Outcomes,
+    result: TrainingResult,
+) -> None:
+    summary = line | result.summary
+    finite = bool(outcomes.pop("finite").all())
+    summary["diverged"] |= not finite or (line["loss"] or 0) > _HOPELESS_LOSS
+    if not job.task.has_masks:
+        summary["auc"] = metrics.mean_auc(outcomes)
+    if "guarantee" in summary and job.sites.reader.window_inferred:
+        summary["guarantee"] += _UNCOVERED_WINDOW
+    card = ModelCard(
+        job.model_name,
+        job.sites.task,
+        job.sites.reader,
+        list(job.sites.names) if result.alignments else [],
+        job.config.method,
+        job.config.align if job.config.method == "FedAlign" else None,
+        summary.get("guarantee"),
+        summary["diverged"],
     )
+    folder.write_tensors(MODEL, result.model.state_dict(), **card.notes())
     if result.alignments:
         maps = nn.ModuleDict({str(client): each for client, each in result.alignments.items()})
-        folder.write_tensors("alignments.safetensors", maps.state_dict())
+        folder.write_tensors(ALIGNMENTS, maps.state_dict())
+    folder.write_outcomes(outcomes, job.task.classes, job.sites.names)
     if job.task.has_masks:
         _write_samples(job, folder, result)
-    folder.write("result.json", line | result.summary)
+    folder.write("result.json", summary)
     # A private run's checkpoints hold its ledgers.
     if job.config.privacy == "none":
         shutil.rmtree(folder.checkpoints)
@@ -86,10 +122,11 @@ def _write_samples(job: Job, folder: RunFolder, result: TrainingResult) -> None:
     """The first test image of each of a few clients."""
     shown = []
     for client in [k for k, test in enumerate(job.sites.test) if len(test)][:_SAMPLES]:
-        image, mask = job.sites.test[client][0]
-        inputs = result.alignments.get(client, nn.Identity())(image[None])
-        predicted = job.task.predict(result.model.eval()(inputs.to(job.device)))[0]
-        shown.append((job.task.preprocessing.to_pixels(image), mask.bool(), predicted))
-    columns = map(torch.stack, zip(*shown, strict=True))
+        test = job.sites.test[client]
+        pixels, masks = test.images.read(test.indices[:1])
+        inputs = result.alignments.get(client, nn.Identity())(job.task.normalisation(pixels))
+        predicted = job.task.predict(result.model.eval()(inputs.to(job.device)))
+        shown.append(((as_floats(pixels).clamp(0, 1) * 255).round().byte(), masks, predicted))
+    columns = map(torch.cat, zip(*shown, strict=True))
     tensors = dict(zip(("images", "masks", "predicted"), columns, strict=True))
     folder.write_tensors("samples.safetensors", tensors)

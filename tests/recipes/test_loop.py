@@ -19,7 +19,7 @@ from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.gossip_training import GossipTraining
 from fastkl.recipes.job import Job
 from fastkl.recipes.memory_format import runs_channels_last
-from fastkl.recipes.task import Segmentation
+from fastkl.recipes.task import BinarySegmentation
 from fastkl.recipes.train import train
 from tests.data.formats import write_classes, write_masks
 
@@ -128,7 +128,7 @@ def mask_batches(device):
     indices, crops = torch.randint(10, (2, 3, 4)), augmentation.draw((2, 3, 4), 8, 8, seed=0)
 
     def preprocess(*batch):
-        return Segmentation().preprocess(*batch, torch.channels_last)
+        return BinarySegmentation().preprocess(*batch, torch.channels_last)
 
     return batches.Batches(pixels, pixels[:, :1] > 127, indices, device, preprocess, crops)
 

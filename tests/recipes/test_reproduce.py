@@ -8,7 +8,7 @@ import torch
 
 from fastkl.recipes import experiments, networks, reproduce
 from fastkl.recipes.report import results
-from fastkl.recipes.task import Classification, Segmentation
+from fastkl.recipes.task import BinarySegmentation, Classification
 from tests.data.formats import write_classes
 from tests.recipes.command import fails, fastkl, succeeds
 
@@ -162,7 +162,7 @@ def test_a_users_sites_get_the_same_comparison_and_their_names_stay_text(tmp_pat
     assert all(name in page.text for name in names)
     assert {line["client"] for line in found} == {"all", "'=1+1", names[1], f"'{names[2]}", "'-2"}
     assert {line["published"] for line in found} == {""}
-    assert found[-1]["runs"] == "2"
+    assert found[0]["runs"] == "2"
 
 
 def test_mistakes_get_a_message(tmp_path):
@@ -195,7 +195,7 @@ def activation_bytes(model, shape):
     ("name", "shape", "task"),
     [
         ("16-clients", (3, 32, 32), Classification(tuple(map(str, range(100))))),
-        ("kvasir", (3, 256, 256), Segmentation()),
+        ("kvasir", (3, 256, 256), BinarySegmentation()),
     ],
 )
 def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, shape, task, tmp_path):

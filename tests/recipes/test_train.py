@@ -1,11 +1,16 @@
 import dataclasses
+import errno
+import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -19,7 +24,7 @@ from fastkl.recipes.job import Job
 from fastkl.recipes.loop import TrainingLoop
 from fastkl.recipes.train import train
 from tests.comm.ranks import torchrun
-from tests.data.formats import write_classes, write_masks
+from tests.data.formats import save, write_classes, write_masks
 from tests.recipes.command import fails, fastkl, succeeds
 
 GOSSIP = {"clients": 3, "batch_size": 4, "epochs": 6, "evaluations": 4}
@@ -122,12 +127,44 @@ def test_a_real_signal_and_a_second_process(how, own, tmp_path):
     )
 
 
-def test_changed_images_are_not_resumed_on(own, tmp_path):
-    config, folder = parse(own | GOSSIP), RunFolder(tmp_path / "run")
-    with folder.claimed(config, {"clients": []}):
-        pass
-    with pytest.raises(ValueError, match="have changed since"):
-        train(config, folder)
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_follows_its_images_when_they_move_and_not_when_they_change(finished, own, tmp_path):
+    command = "train", *flags(own | GOSSIP | {"epochs": 1}), "--out=run"
+    succeeds(*command)
+    moved = (tmp_path / "images").rename(tmp_path / "moved")
+    assert "already finished" in succeeds(*command, "--root", moved)
+    if not finished:
+        (tmp_path / "run" / "result.json").unlink()
+    write_classes(moved, seed=1)
+    assert "have changed since" in fails(*command, "--root", moved)
+    assert RunFolder(tmp_path / "run").exists
+
+
+def test_a_run_from_before_format_3_goes_on_dividing_by_65535(own, tmp_path):
+    for file in (tmp_path / "images").rglob("*.png"):
+        save(file, np.linspace(0, 4095, 64, dtype=np.uint16).reshape(8, 8))
+    config = parse(own)
+    assert sites.prepare(config).in_memory[0].max() == 1
+    assert sites.prepare(config, [1, 8, 8]).in_memory[0].max() == pytest.approx(4095 / 65535)
+
+
+@pytest.mark.parametrize("first", ["run.json", "step-", "model.safetensors", "result.json"])
+def test_a_full_disk_is_named_and_the_run_goes_on_later(first, own, tmp_path, monkeypatch):
+    class Full(io.FileIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def open_full(path, mode="r", *rest, plain=Path.open, **options):
+        name = "step-" if path.name == "partial" else path.name
+        full = mode == "w+b" and name.startswith(first)
+        return Full(path, "w+") if full else plain(path, mode, *rest, **options)
+
+    command = "train", *flags(own | GOSSIP | {"epochs": 1}), "--out=run"
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_full)
+        assert re.search(f"can't write run/.*{first}.*: No space left", fails(*command))
+    assert not list((tmp_path / "run").rglob("*partial"))
+    assert "Saved run" in succeeds(*command)
 
 
 @pytest.mark.parametrize(
@@ -161,8 +198,21 @@ def test_real_sites_with_masks(length, tmp_path):
     assert (samples["predicted"] == samples["masks"]).float().mean() > 0.9
 
 
-def test_a_run_that_diverges_says_so(own):
-    assert "diverged" in fails("train", *flags(own | GOSSIP), "--method=GossipSGD", "--lr=1e30")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GOSSIP | {"method": "GossipSGD", "lr": 1e30},
+        SERVER | {"method": "FedAvg", "lr": 1e20},
+        SERVER | {"method": "FedAvg", "lr": 1e4, "model": "cnn"},
+        SERVER | {"method": "FedAvg", "lr": 1e20, "privacy": "client", "epsilon": 50},
+    ],
+)
+def test_a_run_that_diverges_says_so_and_its_model_is_refused(settings, own):
+    command = "train", *flags(own | {"model": "mlp"} | settings), "--out=run"
+    assert "diverged" in fails(*command)
+    assert "diverged" in fails(*command)
+    assert "diverged" in fails("predict", "run", "images")
+    assert "diverged" in fails("evaluate", "run")
 
 
 @pytest.mark.parametrize("kind", [DivergenceError, PeerError])
@@ -242,6 +292,23 @@ def test_a_clients_test_images_have_its_classes(own):
         ("message_bits = 16", "message_bits: it must be one of 32, 8, 4, not 16"),
         ("method = 'QGM'\nmessage_bits = 4", "message_bits is for RelayAdam, and not for QGM"),
         ("method = 'FedRDN'\nprivacy = 'record'\nepsilon = 1", "shares exact statistics"),
+        ("model = 'timm:resnet19'", "timm has no model 'resnet19'"),
+        ("model = 'timm:hf-hub:timm/resnet18.a1_in1k'", "timm has no model"),
+        ("model = 'timm:resnet18.absent'", "timm has no such weights"),
+        ("model = 'timm:resnet18'\nweights = 'absent.pt'", "no file of weights absent.pt"),
+        ("model = 'timm:test_resnet'\nweights = 'run.toml'", "with weights from run.toml"),
+        ("head_only = true", "head_only is for a pretrained model"),
+        ("transforms = 'Normalize([0], [1])'", "Normalize is not one"),
+        ("transforms = 'RandomRotation(exit())'", "with plain values"),
+        ("transforms = 'RandomCrop(4)'", "must keep the shape [3, 8, 8]"),
+        ("class_weights = [1, 2, 3]", "has 3 numbers, for the classes"),
+        ("class_weights = 'heavy'", "'heavy' is not numbers"),
+        ("window = '400,40'", "a lowest value and a higher one"),
+        ("classes = 'cat, frog'", "dog"),
+        ("stream = true\nnoise = 0.1", "need the images in memory"),
+        ("epochs = 1_000_000_000_000", "give fewer --epochs"),
+        ("batch_size = 1_000_000_000", "give a smaller --size or --batch-size"),
+        ("size = 4096\nstream = true\nmodel = 'resnet50'", "give a smaller --size"),
     ],
 )
 def test_a_bad_setting_is_named_and_leaves_no_run(text, message, own, tmp_path):
@@ -262,7 +329,7 @@ def test_info_says_why_a_back_end_is_missing():
 def test_mixed_precision_learns(settings, own, tmp_path, monkeypatch):
     plain = Job.of
     monkeypatch.setattr(
-        Job, "of", lambda config: dataclasses.replace(plain(config), autocast=torch.bfloat16)
+        Job, "of", lambda *given: dataclasses.replace(plain(*given), autocast=torch.bfloat16)
     )
     train(parse(own | settings | {"alpha": 100.0}), folder := RunFolder(tmp_path / "run"))
     assert folder.metrics()[-1]["loss"] < folder.metrics()[0]["loss"]

@@ -16,7 +16,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fastkl.data import IGNORE_INDEX
 from fastkl.graph import Graph
+from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.report.results import METRICS, ResultCell, ResultTable, SavedRun
 
 # Users' names stay text, dollar signs and all.
@@ -34,7 +36,7 @@ _DASHES = {"SGP": ":", "CentralizedSGD": "--", "CentralizedAdam": "--"}
 
 def curves(table: ResultTable, metric: str) -> bytes | None:
     """A panel for each row, with each method's mean over its runs."""
-    series = {key: _series(cell, metric) for key, cell in table.cells.items()}
+    series = {key: _series(cell, metric, not table.scale) for key, cell in table.cells.items()}
     rows = [row for row in table.rows if any(series.get((row, c)) for c in table.columns)]
     if not rows:
         return None
@@ -47,28 +49,43 @@ def curves(table: ResultTable, metric: str) -> bytes | None:
         axes = figure.add_subplot(down, across, place, sharey=beside)
         for index, column in enumerate(table.columns):
             if points := series.get((row, column)):
-                style: Any = {"color": f"C{index}", "linestyle": _DASHES.get(column, "-")}
+                style: Any = {"color": f"C{index}", "linestyle": _dashes(column, index)}
                 (lines[column],) = axes.plot(
                     list(points), list(points.values()), marker=".", **style
                 )
         kinds = {run.config.federated for c in table.in_row(row).values() for run in c.runs}
         unit = " or ".join("round" if kind else "epoch" for kind in sorted(kinds))
         axes.set(title=row, xlabel=unit.capitalize())
+        if not table.scale:
+            axes.set(title="", xlabel="Passes over all the training images", xlim=(0, None))
         if metric == "consensus_error":
             _logarithmic(axes)
         if (place - 1) % across == 0:
             axes.set_ylabel(METRICS[metric].label if metric in METRICS else "Consensus error")
         axes.grid(alpha=0.25)
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
-    return _png(figure)
+    beside_each_other = max(1, min(4, 80 // (5 + max(map(len, lines)))))
+    figure.set_figheight(figure.get_figheight() + 0.2 * (len(lines) // beside_each_other))
+    figure.legend(
+        lines.values(), lines, loc="outside lower center", ncols=beside_each_other, frameon=False
+    )
+    return png(figure)
 
 
-def _series(cell: ResultCell, metric: str) -> dict[float, float]:
+def _dashes(column: str, index: int) -> str:
+    """The colours repeat after ten."""
+    return _DASHES.get(column, ("-", "-.", ":")[index // 10 % 3])
+
+
+def _series(cell: ResultCell, metric: str, in_passes: bool) -> dict[float, float]:
     values = defaultdict(list)
     for run in cell.runs:
+        per_round = run.config.local_epochs * run.config.participation if in_passes else 1
+        stretch = 1.0
+        if run.joint is not None and RunFolder(run.joint).exists:
+            stretch = RunFolder(run.joint).config().epochs / run.config.epochs
         for line in run.folder.metrics():
             if line.get(metric) or (line.get(metric) == 0 and metric in METRICS):
-                values[line.get("epoch", line["step"])].append(line[metric])
+                values[stretch * line.get("epoch", line["step"] * per_round)].append(line[metric])
     return {place: statistics.fmean(values[place]) for place in sorted(values)}
 
 
@@ -87,13 +104,13 @@ def label_distribution(partition: Mapping[str, Any]) -> bytes:
     image = axes.imshow(counts, cmap="Blues", aspect="auto", interpolation="nearest", vmin=0)
     figure.colorbar(image, label="Training images", ticks=MaxNLocator(integer=True))
     if len(clients) <= _MOST_LABELS:
-        names = [f"{_short(client['name'])} ({sum(client['counts']):,})" for client in clients]
+        names = [f"{short(client['name'])} ({sum(client['counts']):,})" for client in clients]
         axes.set_yticks(range(len(clients)), names)
     if len(labels) <= _MOST_LABELS:
-        axes.set_xticks(range(len(labels)), map(_short, labels), rotation=45, ha="right")
+        axes.set_xticks(range(len(labels)), map(short, labels), rotation=45, ha="right")
     else:
         axes.set_xlabel("Class")
-    return _png(figure)
+    return png(figure)
 
 
 def network(graph: Graph) -> bytes:
@@ -112,7 +129,7 @@ def network(graph: Graph) -> bytes:
         axes.text(place[0], place[1], str(client), color="white", ha="center", va="center")
     axes.set(aspect="equal", xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
     axes.set_axis_off()
-    return _png(figure)
+    return png(figure)
 
 
 def segmentations(runs: Mapping[str, SavedRun]) -> bytes | None:
@@ -132,12 +149,13 @@ def segmentations(runs: Mapping[str, SavedRun]) -> bytes | None:
             axes.imshow(np.moveaxis(image, 0, 2), cmap="gray", vmin=0, vmax=255)
             for mask, colour in zip(masks, ("white", "cyan"), strict=True):
                 _outline(axes, mask[0], colour)
-    return _png(figure)
+    return png(figure)
 
 
 def _outline(axes: Axes, mask: np.ndarray, colour: str) -> None:
-    if mask.any() and not mask.all():
-        axes.contour(mask, [0.5], colors=colour, linewidths=1.2)
+    for number in set(np.unique(mask).astype(int).tolist()) - {0, IGNORE_INDEX}:
+        if (mask != number).any():
+            axes.contour(mask == number, [0.5], colors=colour, linewidths=1.2)
 
 
 def against_epsilon(table: ResultTable, metric: str) -> bytes | None:
@@ -161,18 +179,18 @@ def against_epsilon(table: ResultTable, metric: str) -> bytes | None:
     axes.set(xlabel="ε for a record", ylabel=METRICS[metric].label)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    return _png(figure)
+    return png(figure)
 
 
 def styled() -> Any:
     return matplotlib.rc_context(STYLE)
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     return name if len(name) <= 20 else f"{name[:19]}…"
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     file = io.BytesIO()
     # The tables have in full any name whose letters the font lacks.
     with warnings.catch_warnings():

@@ -4,30 +4,20 @@ import itertools
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastkl import files
-from fastkl.recipes import experiments, reproduce
+from fastkl.recipes import baselines, experiments, metrics, reproduce
 from fastkl.recipes.config import EXECUTION_SETTINGS, Config
 from fastkl.recipes.folder import RunFolder
+from fastkl.recipes.metrics import Metric
 
-
-class Metric(NamedTuple):
-    """How a metric is shown."""
-
-    label: str
-    digits: int
-
-
-SCORES = "accuracy", "dice", "iou"
-METRICS = {
-    "accuracy": Metric("Test accuracy (%)", 1),
-    "dice": Metric("Test Dice", 3),
-    "iou": Metric("Test IoU", 3),
+SCORES = "balanced_accuracy", "accuracy", "dice", "iou"
+METRICS = metrics.METRICS | {
     "epsilon": Metric("ε of the whole run, from the accountant", 2),
     "disparity_before": Metric("Moment disparity (eq. 42) before alignment", 3),
     "disparity_after": Metric("Moment disparity (eq. 42) after alignment", 3),
@@ -35,7 +25,8 @@ METRICS = {
     "vectors_sent": Metric("Vectors sent to each neighbour in a round", 2),
     "step_ms": Metric("An optimizer step (ms)", 2),
 }
-_OF_THE_METHOD = "method", "lr", "mu", "align", "rho", "gossip_every", "batch_size", "warmup"
+_OF_EXPERIMENTS = "accuracy", "dice", "iou", "epsilon", "disparity_before", "disparity_after"
+_OF_SINGLE_RUNS = "balanced_accuracy", "accuracy", "auc", *_OF_EXPERIMENTS[1:]
 
 
 class SavedRun:
@@ -52,6 +43,21 @@ class SavedRun:
     def result(self) -> dict[str, Any]:
         self.folder.require_format()
         return self.folder.read("result.json")
+
+    @property
+    def joint(self) -> Path | None:
+        """The run of which it is a baseline."""
+        parent = self.folder.path.parent
+        return (
+            parent.parent if self.config.is_baseline and parent.name == baselines.FOLDER else None
+        )
+
+    @property
+    def data(self) -> Hashable:
+        """The same for runs that are tested on the same images, wherever those are kept."""
+        clients = self.folder.read("partition.json")["clients"]
+        source = self.folder.read("run.json").get("fingerprint") or Path(self.config.root)
+        return source, frozenset(name for client in clients for name in client["test"])
 
 
 class Average(NamedTuple):
@@ -128,7 +134,7 @@ class ResultTable:
 
     @property
     def metrics(self) -> list[str]:
-        wanted = self.shown or (*SCORES, "epsilon", "disparity_before", "disparity_after")
+        wanted = self.shown or _OF_EXPERIMENTS
         cells = self.cells.values()
         return [m for m in wanted if any(m in c.published or c.figure(m) for c in cells)]
 
@@ -138,7 +144,8 @@ class ResultTable:
 
     @property
     def common_settings(self) -> dict[str, Any]:
-        first, *others = (run.config.changed() for run in self.runs)
+        joint = [run for run in self.runs if run.joint is None] or self.runs
+        first, *others = (run.config.changed() for run in joint)
         shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
         return {k: v for k, v in shared.items() if k not in EXECUTION_SETTINGS}
 
@@ -184,7 +191,7 @@ def collect(root: Path) -> list[ResultTable]:
     runs = [
         SavedRun(file.parent) for file in sorted(root.rglob("run.json")) if file.parent not in used
     ]
-    tables += _of_single_runs([run for run in runs if run.folder.finished])
+    tables[:0] = _of_single_runs([run for run in runs if run.folder.finished])
     if not tables:
         raise FileNotFoundError(
             f"{root} holds no finished run: see fastkl train or fastkl reproduce"
@@ -209,27 +216,42 @@ def _experiment(file: Path) -> ResultTable:
 
 
 def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
-    """A table for each data set. Runs that differ only in their seed share a cell."""
+    """A table of one row for each data set. Runs that differ only in their seed share a cell."""
     by_data = defaultdict(list)
     for run in runs:
-        by_data[run.config.data, run.config.root].append(run)
-    for (data, root), members in by_data.items():
-        settings = [run.config.model_dump() for run in members]
-        ignored = "seed", "compile"
-        varying = [
-            k
-            for k in settings[0]
-            if k not in ignored and any(s[k] != settings[0][k] for s in settings)
-        ]
-        cells: dict[tuple[str, str], ResultCell] = {}
+        by_data[run.data].append(run)
+    for members in by_data.values():
+        names = _names([run for run in members if run.joint is None or not _among(run, members)])
+        columns = dict(names)
         for run in members:
-            own = {k: v for k, v in run.config.changed().items() if k in varying and k != "method"}
-            row = ", ".join(f"{k} = {v}" for k, v in own.items() if k not in _OF_THE_METHOD)
-            column = [
+            if run.folder.path not in names and run.joint is not None:
+                role = "pooled" if run.config.pooled else f"{run.config.only_site} alone"
+                several = len(set(names.values())) > 1
+                columns[run.folder.path] = f"{role}, as {names[run.joint]}" if several else role
+        config, cells = members[0].config, dict[tuple[str, str], ResultCell]()
+        for run in sorted(members, key=lambda run: run.folder.path not in names):
+            place = config.data, columns[run.folder.path]
+            cells.setdefault(place, ResultCell([], False)).planned.append(run)
+        title = f"Runs on {config.data} in {config.root}"
+        yield ResultTable("runs", title, "", cells, _OF_SINGLE_RUNS)
+
+
+def _among(baseline: SavedRun, runs: Sequence[SavedRun]) -> bool:
+    return any(run.folder.path == baseline.joint for run in runs)
+
+
+def _names(runs: Sequence[SavedRun]) -> dict[Path, str]:
+    """Each run's method, and the settings that tell it from the others."""
+    settings = [
+        run.config.model_dump(exclude={"seed", "method", *EXECUTION_SETTINGS}) for run in runs
+    ]
+    varying = [k for k in settings[0] if any(each[k] != settings[0][k] for each in settings)]
+    return {
+        run.folder.path: ", ".join(
+            [
                 run.config.method,
-                *(f"{k} = {v}" for k, v in own.items() if k in _OF_THE_METHOD),
+                *(f"{k} = {v}" for k, v in run.config.changed().items() if k in varying),
             ]
-            cells.setdefault(
-                (row or data, ", ".join(column)), ResultCell([], False)
-            ).planned.append(run)
-        yield ResultTable("runs", f"Runs on {data} in {root}", "", cells)
+        )
+        for run in runs
+    }

@@ -1,0 +1,70 @@
+"""Scores as tables on the terminal."""
+
+from collections.abc import Sequence
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fastkl import checks
+from fastkl.recipes.evaluation import Comparison, Evaluation
+from fastkl.recipes.metrics import METRICS, Estimate
+
+_MOST_CLASSES = 20
+
+
+def show_scores(evaluation: Evaluation, by_site: bool) -> None:
+    overall, classes = evaluation.overall, evaluation.classes
+    sites = evaluation.by_site if by_site and len(evaluation.sites) > 1 else {}
+    _show(
+        ["Site", "Images", *(METRICS[metric].label for metric in overall.overall)],
+        [
+            [name, str(scores.images), *(e.text(metric) for metric, e in scores.overall.items())]
+            for name, scores in [*sites.items(), ("all", overall)]
+        ],
+    )
+    if len(classes) <= _MOST_CLASSES:
+        by_class = overall.by_class
+        _show(
+            ["Class", "Images", *(METRICS[metric].label for metric in by_class)],
+            [
+                [name, str(images), *(each[k].text(metric) for metric, each in by_class.items())]
+                for k, (name, images) in enumerate(zip(classes, overall.class_images, strict=True))
+            ],
+        )
+    unit = "patients" if "patients" in evaluation.outcomes else "images"
+    typer.echo(f"Brackets hold 95% intervals, from resampling the test {unit}.")
+    if missed := overall.missed(classes):
+        typer.echo(f"Warning: the model never finds {checks.abridged(missed)}", err=True)
+    if untested := [name for name, n in zip(classes, overall.class_images, strict=True) if not n]:
+        typer.echo(f"No test image has {checks.abridged(untested)}.")
+
+
+def show_comparison(comparison: Comparison) -> None:
+    if not comparison.by_model:
+        return
+    metric = comparison.joint.headline
+
+    def text(estimate: Estimate | None, sign: str = "") -> str:
+        return estimate.text(metric, sign) if estimate else "–"
+
+    typer.echo(f"\n{METRICS[metric].label} on each site's own test images:")
+    _show(
+        ["Site", "Joint model", "Site alone", "Gain from joining"],
+        [[r.name, text(r.joint), text(r.alone), text(r.gain, "+")] for r in comparison.by_site],
+    )
+    typer.echo(f"{METRICS[metric].label} on all the test images:")
+    rows = [[row.name, text(row.score), text(row.gain, "+")] for row in comparison.by_model]
+    joint = ["joint", text(comparison.joint.overall.overall[metric]), ""]
+    _show(["Model", "Score", "The joint model's lead"], [joint, *rows])
+
+
+def _show(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))  # As Text, a name's brackets are not markup.
+    # Wide enough that no figure is cut short in a narrow terminal or a log.
+    console = Console(width=200)
+    console.print(table)
+    console.print()

@@ -1,0 +1,129 @@
+"""The commands that use a trained model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastkl import files
+from fastkl.cli import tables
+from fastkl.cli.messages import as_messages
+from fastkl.data.loading import LAYOUTS
+from fastkl.recipes import external, predictions
+from fastkl.recipes.config import known
+from fastkl.recipes.evaluation import Comparison, Evaluation
+from fastkl.recipes.export import to_onnx
+from fastkl.recipes.folder import RunFolder, as_json
+from fastkl.recipes.job import choose_device
+from fastkl.recipes.predictor import Predictor, load_model
+
+Run = Annotated[Path, typer.Argument(help="A run's folder, or its model.safetensors.")]
+OwnModel = Annotated[
+    str | None, typer.Option(help="If the network was your own, its module:function.")
+]
+Site = Annotated[
+    str | None, typer.Option(help="With FedAlign or FedRDN, the training site that this is.")
+]
+AlignTo = Annotated[
+    Path | None, typer.Option(help="With FedAlign or FedRDN, a new site's unlabelled images.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+
+
+def predict(
+    run: Run,
+    images: Annotated[Path, typer.Argument(help="An image, or a folder of them.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="A CSV file, or for masks a folder: predictions.csv or predictions."),
+    ] = None,
+    site: Site = None,
+    align_to: AlignTo = None,
+    model: OwnModel = None,
+    device: Device = "auto",
+) -> None:
+    """Predict each image's class, or its mask."""
+    with as_messages():
+        predictor = _load(run, model, site, align_to, device)
+        if predictor.sites and predictor.alignment is None:
+            predictor = predictor.aligned_to(images)
+            typer.echo("Aligned the model to these images, as a new site. See --site.")
+        if predictor.card.task.has_masks:
+            count = predictions.write_masks(predictor, images, out := out or Path("predictions"))
+        else:
+            out = out or Path("predictions.csv")
+            count = predictions.write_table(predictor, images, out)
+        typer.echo(f"Saved {out}, with {count} prediction{'s' * (count != 1)}")
+
+
+def evaluate(
+    run: Run,
+    root: Annotated[
+        Path | None, typer.Option(help="Labelled images. By default, the run's own test images.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(help="root's layout: classes, masks or sites.")
+    ] = None,
+    split: Annotated[str, typer.Option(help="Which of root's images: all or test.")] = "all",
+    out: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Save every score, by site, as JSON.")
+    ] = None,
+    site: Site = None,
+    align_to: AlignTo = None,
+    model: OwnModel = None,
+    device: Device = "auto",
+) -> None:
+    """Score a model by site and by class, with intervals."""
+    with as_messages():
+        folder = RunFolder(run if run.is_dir() else run.parent)
+        if out is not None and out.suffix.lower() != ".json":
+            raise ValueError(f"{out} must end in .json")
+        if root is None and (data or site or align_to):
+            raise ValueError("--data, --site and --align-to are for the images in --root")
+        saved = None if root else Evaluation.of_run(folder)
+        if saved and folder.read("result.json")["diverged"]:
+            raise ValueError(f"the training of {run} diverged, so its scores mean nothing")
+        if saved:
+            evaluation = saved
+        else:
+            predictor = _load(run, model, site, align_to, device)
+            if root is None:
+                evaluation = external.evaluate_again(predictor, folder)
+            else:
+                layout, split = data and known(data, LAYOUTS), known(split, ("all", "test"))
+                evaluation = external.evaluate(predictor, folder, root.expanduser(), layout, split)
+        tables.show_scores(evaluation, by_site=True)
+        if saved:
+            tables.show_comparison(Comparison(folder, saved))
+        if out is not None:
+            files.write(out, f"{as_json(evaluation.as_json())}\n".encode())
+            typer.echo(f"Saved {out}")
+
+
+def export(
+    run: Run,
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="Such as model.onnx.")],
+    site: Site = None,
+    align_to: AlignTo = None,
+    model: OwnModel = None,
+) -> None:
+    """Save a model as ONNX, with its normalisation and class names."""
+    with as_messages():
+        predictor = _load(run, model, site, align_to, "cpu")
+        difference = to_onnx(predictor, file)
+        shape = ", ".join(map(str, predictor.reader.shape))
+        typer.echo(f"It takes float32 images in [0, 1], as [N, {shape}].")
+        if window := predictor.reader.window:
+            typer.echo(f"In a deep image, {window[0]:g} becomes 0 and {window[1]:g} becomes 1.")
+        typer.echo(f"On random images, its probabilities are within {difference:.1e} of torch's.")
+        typer.echo(f"Saved {file}")
+
+
+def _load(
+    run: Path, model: str | None, site: str | None, align_to: Path | None, device: str
+) -> Predictor:
+    if site is not None and align_to is not None:
+        raise ValueError("give --site for a training site or --align-to for a new one, not both")
+    place = choose_device(known(device, ("auto", "cpu", "cuda")))
+    predictor = load_model(run, site=site, model=model).to(place)
+    return predictor if align_to is None else predictor.aligned_to(align_to)
