@@ -1,15 +1,15 @@
 """Averages the models of clients that share a process, and measures how far apart they are."""
 
-import copy
 import math
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-Model = TypeVar("Model", bound=nn.Module)
+from fastkl import tensors
+from fastkl.copying import Model as Model
+from fastkl.copying import copy_model, require_own_functions
+from fastkl.reparametrisations import refresh_derived_weights, settle_spectral_norms
 
 
 @torch.no_grad()
@@ -21,13 +21,15 @@ def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> 
         weights: How much each model counts. They need not sum to 1, and are equal by default.
 
     Returns:
-        A new model with the mean of the parameters and buffers. Buffers that are not floating
-            point are the first model's.
+        A new model with the mean of the parameters and buffers. The rest is the first model's:
+            its modes, its integer, boolean and sparse tensors, and any non-persistent buffer whose
+            shape differs between the models.
 
     Raises:
         TypeError: One of the models is not an `nn.Module`.
-        ValueError: There are no models, or their tensors differ in name or shape, or `weights` is
-            not one finite, non-negative number for each model with a positive sum.
+        ValueError: There are no models, their tensors differ in name or shape or are still lazy,
+            one computes with another's weights, or `weights` is not one finite, non-negative number
+            for each model with a positive sum.
 
     Examples:
         >>> models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
@@ -41,17 +43,23 @@ def average(models: Iterable[Model], weights: Iterable[float] | None = None) -> 
     models = list(models)
     columns = _columns(models, buffers=True)
     shares = normalised(weights, len(models))
-    averaged = copy.deepcopy(models[0])
-    for tensor, column in zip(named_tensors(averaged).values(), columns, strict=True):
-        tensor.grad = None
-        if tensor.is_floating_point():
-            tensor.copy_(_mean(column, shares))
+    for index, model in enumerate(models):
+        require_own_functions(model, f"model {index}")
+    averaged = copy_model(models[0])
+    averaged.zero_grad()
+    for name, tensor in _named(averaged).items():
+        if name in columns and tensors.has_mean(tensor):
+            tensors.assign(tensor, _mean(columns[name], shares))
+    settle_spectral_norms(averaged)
+    refresh_derived_weights(averaged)
     return averaged
 
 
 @torch.no_grad()
 def average_buffers(models: Iterable[nn.Module]) -> None:
     """Sets every model's floating-point buffers, such as BatchNorm's statistics, to their mean.
+
+    So it does with complex ones. A non-persistent buffer whose shape differs is left alone.
 
     Args:
         models: One model for each client. Their parameters are not changed.
@@ -69,11 +77,13 @@ def average_buffers(models: Iterable[nn.Module]) -> None:
     """
     models = list(models)
     shares = normalised(None, len(models))
-    for column in _columns(models, buffers=True):
-        if column[0].is_floating_point() and not isinstance(column[0], nn.Parameter):
+    for column in _columns(models, buffers=True).values():
+        if tensors.has_mean(column[0]) and not isinstance(column[0], nn.Parameter):
             mean = _mean(column, shares)
             for tensor in column:
-                tensor.copy_(mean)
+                tensors.assign(tensor, mean)
+    for model in models:
+        settle_spectral_norms(model)
 
 
 @torch.no_grad()
@@ -99,36 +109,55 @@ def consensus_error(models: Iterable[nn.Module]) -> float:
         1.0
     """
     models = list(models)
-    columns = _columns(models, buffers=False)
+    columns = _columns(models, buffers=False).values()
     shares = normalised(None, len(models))
     total = 0.0
     for column in columns:
         mean = _mean(column, shares)
-        total += sum(float((tensor.to(mean) - mean).square().sum()) for tensor in column)
+        total += sum(float(tensors.real(each.to(mean) - mean).square().sum()) for each in column)
     return total / max(1, len(models) * sum(column[0].numel() for column in columns))
 
 
-def named_tensors(model: nn.Module, buffers: bool = True) -> dict[str, Tensor]:
-    return dict(chain(model.named_parameters(), model.named_buffers() if buffers else ()))
+def _named(model: nn.Module, buffers: bool = True) -> dict[str, Tensor]:
+    named = tensors.named_tensors(model) if buffers else dict(model.named_parameters())
+    return {_uncompiled(name): tensor for name, tensor in named.items()}
 
 
-def _columns(models: Sequence[nn.Module], buffers: bool) -> list[tuple[Tensor, ...]]:
-    """Each tensor of the model, as every client has it."""
+def _uncompiled(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def _columns(models: Sequence[nn.Module], buffers: bool) -> dict[str, tuple[Tensor, ...]]:
+    """Each tensor of the model, as every client has it. Caches that differ are left out."""
     if not models:
         raise ValueError("there are no models")
     for index, model in enumerate(models):
         if not isinstance(model, nn.Module):
             raise TypeError(f"model {index} is a {type(model).__name__}, not an nn.Module")
-    tensors = [named_tensors(model, buffers) for model in models]
-    shapes = [{name: tuple(t.shape) for name, t in named.items()} for named in tensors]
-    for index, other in enumerate(shapes):
-        for name in (*shapes[0], *other):
-            if shapes[0].get(name) != other.get(name):
+        tensors.require_initialised(model)
+    named = [_named(model, buffers) for model in models]
+    forms = [{name: _form(tensor) for name, tensor in each.items()} for each in named]
+    differing = set()
+    for index, other in enumerate(forms):
+        for name in (*forms[0], *other):
+            if forms[0].get(name) == other.get(name):
+                continue
+            if name in _saved(models[0]) | _saved(models[index]):
                 raise ValueError(
                     f"models 0 and {index} differ: the shape of {name} is "
-                    f"{shapes[0].get(name, 'absent')} against {other.get(name, 'absent')}"
+                    f"{forms[0].get(name, 'absent')} against {other.get(name, 'absent')}"
                 )
-    return [tuple(named[name] for named in tensors) for name in tensors[0]]
+            differing.add(name)
+    return {key: tuple(each[key] for each in named) for key in named[0] if key not in differing}
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)}{' complex' * tensor.is_complex()}"
+
+
+def _saved(model: nn.Module) -> set[str]:
+    buffers = {_uncompiled(name) for name, *_ in tensors.persistent_buffers(model)}
+    return buffers | _named(model, buffers=False).keys()
 
 
 def normalised(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -143,7 +172,7 @@ def normalised(weights: Iterable[float] | None, count: int) -> list[float]:
 
 def _mean(column: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
     """Where all clients agree, the mean is their value to the bit, infinite ones included."""
-    first = column[0].to("cpu", torch.float64)
+    first = column[0].to("cpu", torch.complex128 if column[0].is_complex() else torch.float64)
     mean, agreed = torch.zeros_like(first), torch.ones_like(first, dtype=torch.bool)
     for tensor, share in zip(column, shares, strict=True):
         if share:

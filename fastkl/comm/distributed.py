@@ -2,7 +2,7 @@
 
 import atexit
 import contextlib
-import copy
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastkl import checks
+from fastkl.comm import averaging
 from fastkl.comm.collectives import Collectives, Tree, spanning_tree
 from fastkl.comm.delivery import Delivery, NcclDelivery, Received
 from fastkl.comm.envelope import Envelope, Exchange
@@ -23,8 +24,10 @@ from fastkl.comm.transport.frames import Kind, encode
 from fastkl.comm.transport.gloo import GlooTransport
 from fastkl.comm.transport.link_set import LinkSet
 from fastkl.comm.tree_transfer import TreeTransfer
-from fastkl.consensus import Model, named_tensors
+from fastkl.copying import Model, copy_model
 from fastkl.graph import Graph
+from fastkl.reparametrisations import refresh_derived_weights, settle_spectral_norms
+from fastkl.tensors import assign, named_tensors, real, require_initialised, unflattened
 
 logger = logging.getLogger(__name__)
 
@@ -169,23 +172,29 @@ class DistributedPeer(Peer):
         logger.info("client %d has left %s", self.rank, self.graph)
 
     def average(self, model: Model) -> Model:
-        averaged = copy.deepcopy(model)
+        with self._failing_together():
+            require_initialised(model)
+            averaged = copy_model(model)
         averaged.zero_grad()
-        self._set_to_mean("average()", named_tensors(averaged).values())
+        self._set_to_mean("average()", averaged, named_tensors(averaged))
+        refresh_derived_weights(averaged)
         return averaged
 
     def average_buffers(self, model: nn.Module) -> None:
-        self._set_to_mean("average_buffers()", model.buffers())
+        self._set_to_mean("average_buffers()", model, dict(model.named_buffers()))
 
-    def _set_to_mean(self, topic: str, candidates: Iterable[Tensor]) -> None:
-        tensors = [tensor for tensor in candidates if tensor.is_floating_point()]
+    def _set_to_mean(self, topic: str, model: nn.Module, candidates: dict[str, Tensor]) -> None:
         with self._failing_together():
+            require_initialised(model)
+            gather = functools.partial(self._collectives.gather, topic)
+            tensors = averaging.tensors_to_average(self.rank, model, candidates, gather)
             tree = self._tree_for(topic, tensors)
             # The last element counts the clients.
             total = self._collectives.all_reduce(tree, _flattened([*tensors, torch.ones(1)]))
         if total is None:
             raise PeerError(f"a client was lost in the middle of {topic}")
         _unflatten(total[:-1] / total[-1], tensors)
+        settle_spectral_norms(model)
 
     # What an optimizer calls.
 
@@ -389,10 +398,10 @@ def _require_same_configs(rank: int, run_configs: Mapping[int, RunConfig]) -> No
 
 
 def _flattened(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1).to("cpu", torch.float64) for tensor in tensors])
+    return torch.cat([real(t.detach()).reshape(-1).to("cpu", torch.float64) for t in tensors])
 
 
 @torch.no_grad()
 def _unflatten(vector: Tensor, tensors: Sequence[Tensor]) -> None:
-    for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
-        tensor.copy_(part.view(tensor.shape))
+    for tensor, part in zip(tensors, unflattened(vector, tensors), strict=True):
+        assign(tensor, part)

@@ -279,11 +279,12 @@ class Peer(ABC):
             model: This client's model.
 
         Returns:
-            A new model with the mean of the parameters and the floating-point buffers.
+            A new model with the mean of the parameters and buffers. What `fastkl.average` takes
+                from the first model, such as integer buffers, is here this client's own.
 
         Raises:
             PeerError: A client failed.
-            ValueError: The clients' models differ in shape.
+            ValueError: The clients' models differ in shape, or are still lazy.
             TypeError: This is a simulation, where `fastkl.average` does the job.
         """
 
@@ -292,7 +293,7 @@ class Peer(ABC):
         """Averages buffers, such as BatchNorm's statistics, in place. Every client must call it.
 
         Args:
-            model: This client's model. Only its floating-point buffers change.
+            model: This client's model. Only its floating-point and complex buffers change.
 
         Raises:
             PeerError: A client failed.
