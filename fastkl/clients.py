@@ -8,9 +8,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
 
-from fastkl import checks
+from fastkl import checks, passes
+from fastkl.batching import BatchedPass, has_special_embedding, why_not_alike
+from fastkl.batchnorm import batchnorm_layers, live_batchnorm
+from fastkl.copying import require_own_functions
+from fastkl.skew import SkewWatch
+from fastkl.tensors import lazy_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -24,18 +28,25 @@ class Clients:
     one batched pass over all clients is often faster than a loop. Using this class is optional:
     any code that fills each model's `.grad` will do.
 
+    Each submodule runs in the mode that it is in. A live BatchNorm that a batch of one gives a
+    single value for each channel uses its running statistics. If the first batches show that the
+    clients' data is skewed, live BatchNorm gets one warning.
+
     Args:
         models: One model for each client. All are copies of one network.
         loss: Takes a model's outputs and the targets, and returns a scalar.
         batched: `True` runs the models as one, with `torch.func.vmap`, which uses the first
             model's code and hooks for all. `False` runs them one by one. `"auto"` times both in
             the first eight steps and keeps the faster, and uses the loop for a model that can't
-            be batched or that draws random numbers. The two agree up to rounding, so choose one
-            to repeat a run bit for bit.
+            be batched, draws random numbers, or has hooks, functions or attributes of its own. The
+            two agree up to rounding, so choose one to repeat a run bit for bit. A model whose
+            embedding has `padding_idx`, `max_norm` or `sparse` always takes the loop.
         autocast: `torch.bfloat16` for mixed precision, or `None`.
 
     Raises:
-        ValueError: If there are no models, or `batched` or `autocast` has another value.
+        ValueError: If there are no models, one computes with another's weights, or `batched` or
+            `autocast` has another value.
+        TypeError: If one of the models is not an `nn.Module`.
 
     Examples:
         >>> models = [torch.nn.Linear(4, 3) for _ in range(2)]
@@ -59,13 +70,20 @@ class Clients:
         """The clients' models, in order."""
         if not self.models:
             raise ValueError("there are no models")
+        self._norms = [layer for model in self.models for _, layer in batchnorm_layers(model)]
+        for index, model in enumerate(self.models):
+            require_own_functions(model, f"model {index}")
         self.loss = loss
         """The loss function."""
         self.batched = checks.choice("batched", batched, (True, False, "auto"))
         """Whether the passes are batched. `"auto"` becomes `True` or `False` once decided."""
+        if has_special_embedding(self.models[0]):
+            self.batched = False
         self._autocast = checks.choice("autocast", autocast, (None, torch.bfloat16))
         self._may_fall_back = batched == "auto"
         self._seconds: dict[bool, list[float]] = {True: [], False: []}
+        self._pass, self._skew = BatchedPass(), SkewWatch()
+        self._lazy, self._checked = True, False
 
     def backward(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
         """Adds each client's gradient to its model's `.grad`, as `loss.backward()` does.
@@ -78,12 +96,15 @@ class Clients:
             Each client's loss, in one tensor that is detached from the graph.
 
         Raises:
-            ValueError: If there is not one batch for each client.
+            ValueError: If there is not one batch for each client, or a model computes with
+                another's weights.
             RuntimeError: If `batched=True` and the models can't be batched.
         """
         if len(batches) != len(self.models):
             raise ValueError(f"there are {len(self.models)} clients but {len(batches)} batches")
-        if self.batched is False or not _stackable(batches):
+        self._watch_for_skew(batches)
+        self._lazy = self._lazy and any(map(lazy_tensors, self.models))
+        if self.batched is False or self._lazy or not _stackable(batches):
             return self._loop(batches)
         if self.batched is True:
             return self._batched(batches)
@@ -102,27 +123,36 @@ class Clients:
             return contextlib.nullcontext()
         return torch.autocast(next(self.models[0].parameters()).device.type, self._autocast)
 
+    def _watch_for_skew(self, batches: Sequence[tuple[Any, Any]]) -> None:
+        live = (layer.training or layer.running_mean is None for layer in self._norms)
+        if len(batches) > 1 and self._skew.wants(0) and any(live):
+            for client, batch in enumerate(batches):
+                self._skew.observe(client, *batch)
+            self._skew.warn_if_skewed(next(filter(None, map(live_batchnorm, self.models)), []))
+
+    def _allowing_one_sample(self, model: nn.Module, batch: Any) -> Any:
+        return passes.allowing_one_sample(model, batch) if self._norms else contextlib.nullcontext()
+
     def _loop(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
         losses = []
-        for model, (inputs, targets) in zip(self.models, batches, strict=True):
-            with self._precision():
-                loss = self.loss(model(inputs), targets)
-            loss.backward()
+        for index, (model, (inputs, targets)) in enumerate(zip(self.models, batches, strict=True)):
+            with self._allowing_one_sample(model, (inputs, targets)):
+                with self._precision():
+                    loss = self.loss(model(inputs), targets)
+                if not self._checked:
+                    passes.require_own_weights(model, passes.graph_of(loss), f"model {index}")
+                loss.backward()
             losses.append(loss.detach())
+        self._checked = True
         return torch.stack(losses)
 
     def _batched(self, batches: Sequence[tuple[Any, Any]]) -> Tensor:
-        def loss_of(tensors: dict[str, Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
-            return self.loss(functional_call(self.models[0], tensors, (inputs,)), targets)
-
         try:
-            params, buffers = _columns(self.models)
-            # Stacking is differentiable, so gradients reach the models as they do in the loop.
-            stacked = {name: torch.stack(column) for name, column in (params | buffers).items()}
-            inputs, targets = (torch.stack(column) for column in zip(*batches, strict=True))
-            with self._precision():
-                losses = vmap(loss_of)(stacked, inputs, targets)
-        except (RuntimeError, ValueError) as error:
+            if self._may_fall_back and (reason := why_not_alike(self.models, self._pass.proven)):
+                raise ValueError(reason)
+            with self._allowing_one_sample(self.models[0], batches[0]), self._precision():
+                losses = self._pass.forward(self.models, self.loss, batches, self._may_fall_back)
+        except Exception as error:  # Under vmap, a user's code may raise anything.
             if not self._may_fall_back:
                 raise RuntimeError(
                     f"can't batch these clients; use batched=False: {error}"
@@ -131,40 +161,8 @@ class Clients:
             self.batched = False
             return self._loop(batches)
         losses.sum().backward()
-        with torch.no_grad():
-            for name, column in buffers.items():
-                for buffer, value in zip(column, stacked[name], strict=True):
-                    buffer.copy_(value)
+        self._pass.write_buffers()
         return losses.detach()
-
-
-Columns = dict[str, list[Tensor]]
-
-
-def _columns(models: Sequence[nn.Module]) -> tuple[Columns, Columns]:
-    """Each parameter and each buffer, as every client has it."""
-    params: Columns = {}
-    buffers: Columns = {}
-    signatures = []
-    for model in models:
-        signature: list[object] = []
-        for prefix, module in model.named_modules():
-            signature += [type(module), module.training]
-            for columns, tensors in ((params, module._parameters), (buffers, module._buffers)):
-                for name, tensor in tensors.items():
-                    if tensor is not None:
-                        columns.setdefault(f"{prefix}.{name}".lstrip("."), []).append(tensor)
-                        signature += [name, tensor.dtype]
-        signatures.append(signature)
-    if signatures.count(signatures[0]) != len(signatures):
-        raise ValueError("their layers, dtypes or training modes differ")
-    # functional_call wants a tied tensor under one name only.
-    first_names = {id(column[0]): name for name, column in reversed((params | buffers).items())}
-    unique = set(first_names.values())
-    return (
-        {name: column for name, column in params.items() if name in unique},
-        {name: column for name, column in buffers.items() if name in unique},
-    )
 
 
 def _stackable(batches: Sequence[tuple[Any, Any]]) -> bool:
