@@ -11,26 +11,37 @@ from torch.profiler import record_function
 from torch.utils.data import IterableDataset, Subset
 
 from fastkl import privacy
+from fastkl.batchnorm import live_batchnorm
+from fastkl.federated import lazy
 from fastkl.federated.alignment import Alignment
+from fastkl.federated.alignment.kinds import kind_of
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.methods import contract
 from fastkl.federated.methods.base import Memory, RoundContext
 from fastkl.federated.methods.statistics import StatisticsMethod, StatsContext
 from fastkl.federated.modes import PrivacyMode
+from fastkl.federated.plan import Plan, restore_plan
 from fastkl.federated.randomness import Draw, torch_stream
 from fastkl.federated.state import RunState
 from fastkl.federated.trainer import fetch
+from fastkl.tensors import require_initialised
 
 logger = logging.getLogger(__name__)
 
-REQUESTS = "hello", "start", "join", "statistics", "fit", "train", "commit", "finish"
+REQUESTS = (
+    "blank_inputs", "initialise", "hello", "start", "join", "statistics", "fit", "train", "commit",
+    "finish",
+)  # fmt: skip
 """The methods of `Client` that the server may call."""
 
 
 class Client:
     """One site's data and its state between rounds."""
 
-    def __init__(self, index: int, dataset: Any, state: RunState, mode: PrivacyMode) -> None:
+    def __init__(
+        self, index: int, dataset: Any, state: RunState, mode: PrivacyMode, remote: bool
+    ) -> None:
+        """A client is `remote` if the server, and so the server's model, is in another process."""
         if callable(dataset) and not hasattr(dataset, "__getitem__"):
             dataset = dataset()
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
@@ -47,26 +58,50 @@ class Client:
         self._pending: tuple[int, Memory] | None = None
         """An attempt at a round, and the memory to keep if the server commits that attempt."""
         self._masker: privacy.Masker | None = None
-        self._attempt = 0
+        self._attempt, self._remote, self._aligns = 0, remote, False
+        self._restarts = 0
+        """The run's `restarts` when the memory was last emptied."""
 
     def model(self) -> nn.Module:
         model = self._state.model
         return model if self._alignment is None else nn.Sequential(self._alignment, model)
 
+    def blank_inputs(self) -> Any:
+        """Zeros in the shape of a batch, for a lazy model. None if this client has no data."""
+        if not len(self._dataset):
+            return None
+        return lazy.blank(fetch(self._dataset, [0, 0], torch.device("cpu"))[0])
+
+    def initialise(self, inputs: Any) -> None:
+        lazy.initialise(self._state.model, inputs)
+        self._state.read_model()
+
     def hello(self) -> dict[str, Any]:
         """The public facts about this client, and the settings that it was given."""
-        size, channels = len(self._dataset), None
+        if self._state.own_plan is None:
+            require_initialised(self._state.model)
+        size, kind, channels = len(self._dataset), None, None
         if size and isinstance(self._method, StatisticsMethod):
             inputs = fetch(self._dataset, [0], torch.device("cpu"))[0]
-            if not isinstance(inputs, Tensor) or inputs.dim() < 2:
-                raise TypeError(f"{self._method} needs inputs with a channel dimension")
-            channels = inputs.shape[1]
-        return {"size": size, "channels": channels, "run_config": self._state.run_config()}
+            kind = kind_of(inputs, self._state.model)
+            channels = None if kind == "other" else inputs.shape[1]
+        config = self._state.run_config()
+        return {"size": size, "kind": kind, "channels": channels, "run_config": config}
 
-    def start(self, sizes: list[int], global_state: dict[str, Any]) -> list[Any] | None:
+    def start(
+        self,
+        sizes: list[int],
+        global_state: dict[str, Any],
+        restored: list[Any] | None,
+        aligns: bool,
+    ) -> list[Any] | None:
         """Takes the server's model, and loads this client's checkpoint of the same round."""
-        state = self._state
+        state, self._aligns = self._state, aligns
         state.make_schedule(sizes)
+        if not aligns:
+            self._mode.skip_statistics()
+        if restored is not None and self._remote:
+            restore_plan(state.model, Plan(*restored))
         state.load_state_dict(global_state)
         saved = self._checkpoints.load(state.round)
         if saved is None and state.round:
@@ -75,8 +110,8 @@ class Client:
         if saved is None:
             self._save()
         else:
-            self._memory = saved["memory"]
-            if saved["alignment"] is not None:
+            self._memory, self._restarts = saved["memory"], saved.get("restarts", 0)
+            if aligns and saved["alignment"] is not None:
                 self._alignment = Alignment(len(saved["alignment"]["start"]))
                 self._alignment.load_state_dict(saved["alignment"])
                 self._alignment.to(state.trainer.device)
@@ -85,11 +120,25 @@ class Client:
         return self._mode.report_spent(self._index)
 
     def join(
-        self, attempt: int, roster: int, spent: list[Any] | None, training: bool
+        self,
+        attempt: int,
+        roster: int,
+        spent: list[Any] | None,
+        training: bool,
+        plan: list[Any],
+        restarts: int,
     ) -> dict[str, Any]:
         """Pays for the next sum if it can, and makes a key. `spent` is the server's ledger."""
         self._state.record_spent("server", spent)
         self._attempt, self._state.roster = attempt, roster
+        if self._remote:
+            self._state.follow_server(Plan(*plan), restarts)
+            self._mode.check_plan(self._state.plan)
+        if self._restarts != restarts:
+            # The method's vectors are laid out for other parameters.
+            self._memory, self._restarts = self._mode.statistics_in(self._memory), restarts
+            self._save()
+        self._mode.rehearse(self._index, self._rehearsal_batch)
         joins = self._mode.join(self._index, training)
         self._masker = privacy.Masker() if self._settings.secure else None
         key = self._masker and self._masker.public_key.hex()
@@ -123,19 +172,22 @@ class Client:
     ) -> Tensor:
         """Trains from the global model, and returns this client's term of the round's sum."""
         trainer = self._state.trainer
-        trainer.reset()
         context = self._round_context(mean_effective_steps)
         rng = self._state.schedule.rng(Draw.CLIENT_HOOKS, context.round, self._index)
-        with record_function("fastkl.local_training"), torch_stream(rng, trainer.device):
+        stream = torch_stream(rng, trainer.device)
+        with record_function("fastkl.local_training"), stream, trainer.local_model():
+            self._state.live_batchnorm = live_batchnorm(self._state.model)
             loss = self._take_steps(context)
             with torch.no_grad():
                 vector = self._method.upload(context, trainer.weights().sub_(context.start))
+                buffers = trainer.buffer_changes() if self._mode.sends_loss_and_buffers else []
+            trainer.warn_of_lost_state()
         length = self._method.upload_length(trainer.length)
         vector = contract.checked_vector(self._method, "upload", vector, length).to(context.start)
         self._state.check_method_unchanged()
         if self._mode.sends_loss_and_buffers:
             # The final 1 weighs the loss, and is lost with it if the vector is not finite.
-            vector = torch.cat([vector, trainer.buffer_change(), vector.new_tensor([loss, 1])])
+            vector = torch.cat([vector, *buffers, vector.new_tensor([loss, 1])])
         memory = contract.copied("context.memory", context.memory, trainer.device)
         if not vector.isfinite().all():
             message = f"client {self._index}'s update is not finite, and counts as zero"
@@ -193,10 +245,19 @@ class Client:
 
     def _load_batch(self, indices: np.ndarray) -> tuple[Any, Any]:
         inputs, targets = fetch(self._dataset, indices.tolist(), self._state.trainer.device)
-        if isinstance(self._method, StatisticsMethod):
+        state = self._state
+        if isinstance(self._method, StatisticsMethod) and state.statistics is not None:
             assert self._alignment is not None
-            assert self._state.statistics is not None
-            inputs = self._method.training_inputs(inputs, self._alignment, self._state.statistics)
+            inputs = self._method.training_inputs(inputs, self._alignment, state.statistics)
+        if state.live_batchnorm and not self._remote and state.skew.wants(self._index):
+            state.skew.observe(self._index, inputs, targets)
+        return inputs, targets
+
+    def _rehearsal_batch(self, indices: np.ndarray) -> tuple[Any, Any]:
+        """As training will have it, although the map of the inputs may not be fitted yet."""
+        inputs, targets = fetch(self._dataset, indices.tolist(), self._state.trainer.device)
+        if self._aligns and not inputs.is_floating_point():
+            inputs = inputs.float()
         return inputs, targets
 
     def _stats_context(self) -> StatsContext:
@@ -212,4 +273,5 @@ class Client:
 
     def _save(self) -> None:
         alignment = None if self._alignment is None else self._alignment.state_dict()
-        self._checkpoints.save(self._state.round, {"memory": self._memory, "alignment": alignment})
+        content = {"memory": self._memory, "alignment": alignment, "restarts": self._restarts}
+        self._checkpoints.save(self._state.round, content)

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import Dataset
 
 from fastkl import checks
@@ -22,6 +24,7 @@ from fastkl.federated.server_optimizer import OptimizerFactory
 from fastkl.federated.settings import Settings
 from fastkl.federated.state import Round, RunState
 from fastkl.federated.trainer import Loss
+from fastkl.snapshot import Snapshot
 
 
 class Federation:
@@ -32,11 +35,14 @@ class Federation:
     torchrun, start one process for each client, or one more for the server, which is rank 0.
 
     Args:
-        model: The global model, which is trained in place.
+        model: The global model, which is trained in place. Each round follows the server's in
+            which parameters require a gradient, and in each submodule's mode. If it is wholly in
+            evaluation mode, it trains in its last round's modes, or at first in training mode.
         loss: Takes the model's outputs and the targets, and returns the batch's mean loss.
         datasets: For each client, a Dataset of (input, target) pairs, or a function that returns
             one. Only the client's own process touches its entry.
-        method: How clients train and how the server combines them. The default is `FedAlign()`.
+        method: How clients train and how the server combines them. The default is `FedAlign()` for
+            images, and leaves other inputs as they are, as `FedAvg()` does.
         rounds: The number of rounds in the whole run, counting those before a resume.
         local_epochs: How many passes a client makes over its data in a round.
         batch_size: The size of a client's batches. At record level it is their expected size.
@@ -132,13 +138,14 @@ class Federation:
         with self._closing_on_error():
             with self._channel.as_client():
                 self._clients = {
-                    index: Client(index, datasets[index], state, mode)
+                    index: Client(index, datasets[index], state, mode, not self.is_server)
                     for index in self._channel.local_clients
                 }
             if self.is_server:
                 self._server = Server(
-                    state, mode, self._channel, len(datasets), self._handle, server_optimizer
-                )
+                    state, mode, self._channel, len(datasets), self._handle, server_optimizer,
+                    default_method=method is None,
+                )  # fmt: skip
                 self._server.start()
             else:
                 while self._channel.serve(self._handle)[0] != "start":
@@ -163,7 +170,7 @@ class Federation:
     def target(self) -> Moments | None:
         """FedAlign's common moments, to which a new site fits its own `Alignment`.
 
-        It is None for other methods, and before the first round.
+        It is None for other methods, for inputs that are not aligned, and before the first round.
         """
         found = self._state.statistics
         aligns = isinstance(self._state.settings.method, FedAlign)
@@ -202,7 +209,9 @@ class Federation:
         Raises:
             PeerError: If the server has stopped, or too few clients are left for a round.
             FloatingPointError: If the server's update is not finite.
-            RuntimeError: If the federation is closed, as it is after any error.
+            ValueError: If no parameter is left to train, or BatchNorm turns live under privacy.
+            RuntimeError: If a parameter was replaced, or the federation is closed, as it is after
+                any error.
         """
         rounds = self._server.rounds() if self.is_server else self._served_rounds()
         while not self._finished:
@@ -210,7 +219,12 @@ class Federation:
                 round = next(rounds, None)
             self._finished = round is None
             if round is not None:
-                yield round
+                try:
+                    yield round
+                except GeneratorExit:  # The caller has left its loop.
+                    if self.is_server and not self._closed and not sys.is_finalizing():
+                        self._server.remember_plan()
+                    raise
 
     def evaluate(self, measure: Callable[[int, nn.Module], Any]) -> dict[int, Any]:
         """Measures the model at each client. Every process must call it after the same round.
@@ -219,7 +233,8 @@ class Federation:
 
         Args:
             measure: Is called as `measure(client, model_for(client))` in the client's own process.
-                It returns tensors or JSON values.
+                It returns tensors or JSON values. Whatever it changes in the model, such as modes,
+                weights or BatchNorm's statistics, is put back.
 
         Returns:
             The results by client. The server gets all of them, and another process its own.
@@ -258,7 +273,7 @@ class Federation:
         if (request == "evaluate") != (self._measure is not None):
             raise RuntimeError("every process must call evaluate(), and after the same round")
         if self._measure is not None:
-            return self._measure(client, self.model_for(client))
+            return _measured(self._measure, client, self.model_for(client))
         checks.choice("the server's request", request, REQUESTS)
         return getattr(self._clients[client], request)(**arguments)
 
@@ -272,3 +287,14 @@ class Federation:
             self._closed = True
             self._channel.close(error)
             raise
+
+
+def _measured(measure: Callable[[int, nn.Module], Any], client: int, model: nn.Module) -> Any:
+    snapshot = Snapshot(model)
+    try:
+        result = measure(client, model)
+        # A result may be a view of a weight, which is about to be put back.
+        views = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
+        return tree_map_only(Tensor, Tensor.clone, result) if views else result
+    finally:
+        snapshot.restore()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastkl.federated.settings import described
-from fastkl.federated.trainer import like
+from fastkl.tensors import unflattened
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 """Takes parameters and returns their optimizer, as `partial(torch.optim.Adam, lr=1e-2)` does."""
@@ -27,22 +27,39 @@ class ServerOptimizer:
     def __init__(
         self, params: list[Tensor], dtype: torch.dtype, factory: OptimizerFactory | None
     ) -> None:
-        self._params = params
+        self._params, self._factory = params, factory
         self._copies: list[nn.Parameter] = []
         self._optimizer: Optimizer | None = None
         self._config: dict[str, Any] = {}
         if factory is not None:
-            self._copies = [nn.Parameter(param.detach().to(dtype, copy=True)) for param in params]
+            self._copies = [
+                nn.Parameter(
+                    p.detach().to(dtype.to_complex() if p.is_complex() else dtype, copy=True)
+                )
+                for p in params
+            ]
             self._optimizer = _build(factory, self._copies)
             self._config = _config(self._optimizer, self._copies)
+
+    def for_params(self, params: list[Tensor], dtype: torch.dtype) -> "ServerOptimizer":
+        """The optimizer after layers were frozen or unfrozen. The others keep their state."""
+        if [*map(id, params)] == [*map(id, self._params)]:
+            return self
+        other = ServerOptimizer(params, dtype, self._factory)
+        if self._optimizer is not None and other._optimizer is not None:
+            copies = dict(zip(self._params, self._copies, strict=True))
+            for param, copy in zip(params, other._copies, strict=True):
+                if param in copies and copies[param] in self._optimizer.state:
+                    other._optimizer.state[copy] = self._optimizer.state[copies[param]]
+        return other
 
     @torch.no_grad()
     def step(self, change: Tensor) -> None:
         if self._optimizer is None:
-            torch._foreach_add_(self._params, like(change, self._params))
+            torch._foreach_add_(self._params, unflattened(change, self._params))
             return
         for copy, param, part in zip(
-            self._copies, self._params, like(change, self._params), strict=True
+            self._copies, self._params, unflattened(change, self._params), strict=True
         ):
             copy.copy_(param)
             # Fused optimizers need a gradient to have its parameter's strides.

@@ -1,14 +1,19 @@
 """What a process knows of the run: the global model, and what the server sends with it."""
 
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fastkl.copying import require_own_functions
 from fastkl.federated.methods.base import Memory
+from fastkl.federated.plan import Plan, read_plan
 from fastkl.federated.schedule import Schedule
 from fastkl.federated.settings import Settings, described
 from fastkl.federated.trainer import Loss, Trainer
+from fastkl.skew import SkewWatch
+from fastkl.tensors import lazy_tensors
 
 RESERVED_KEYS = "roster", "conclusion"
 """A checkpoint keeps the roster and the statistics under these, beside a method's shared state."""
@@ -35,7 +40,17 @@ class RunState:
         self, model: nn.Module, loss: Loss, settings: Settings, folder: Path | None
     ) -> None:
         self.model, self.settings, self.folder = model, settings, folder
-        self.trainer = Trainer(model, loss, settings.autocast)
+        require_own_functions(model)
+        self._loss = loss
+        self.own_plan: Plan | None = None
+        """What this process's model last asked for. It is None while the model is lazy."""
+        self.restarts = 0
+        """Counts the changes in which parameters are trained. Each restarts the method's state."""
+        self.skew = SkewWatch()
+        self.live_batchnorm: list[str] = []
+        """As the last client to train had it."""
+        if not lazy_tensors(model):
+            self.read_model()
         self.round = 0
         self.roster = 0
         """Counts the changes in who is present."""
@@ -49,7 +64,48 @@ class RunState:
         """The last round's clients and loss."""
         self._schedule: Schedule | None = None
         self._published: dict[str, Any] | None = None
+        self._compared = False
         self._method_config = described(settings.method)
+
+    def read_model(self) -> None:
+        """Once its tensors have their shapes."""
+        if self.own_plan is None:
+            self._tensors = _described_parameters(self.model)
+            self.plan = self.own_plan = read_plan(self.model, None)
+            self.trainer = Trainer(self.model, self._loss, self.settings.autocast, self.plan)
+
+    def read_plan(self) -> Plan:
+        """What this process's model asks for now. Raises if it has become another model."""
+        now = _described_parameters(self.model)
+        for name in (*self._tensors, *now):
+            if now.get(name) != self._tensors.get(name):
+                raise RuntimeError(
+                    f"the parameter {name} was added, removed, replaced or converted after the "
+                    "Federation was built: build a new one"
+                )
+        self.own_plan = read_plan(self.model, self.own_plan)
+        return self.own_plan
+
+    def follow(self, plan: Plan) -> None:
+        """Trains by this plan from now on."""
+        if plan != self.plan:
+            self.trainer = Trainer(self.model, self._loss, self.settings.autocast, plan)
+            self.plan = plan
+        self.trainer.forget_snapshot()
+
+    def follow_server(self, plan: Plan, restarts: int) -> None:
+        """In a client's own process."""
+        before, own = self.own_plan, self.read_plan()
+        if own[:2] != plan[:2] and (own != before or not self._compared):
+            warnings.warn(
+                "this client's model differs from the server's in which layers are frozen or in "
+                "evaluation mode. The server's choice holds, so make the change there too",
+                stacklevel=2,
+            )
+        self._compared = True
+        self.follow(plan)
+        if restarts != self.restarts:
+            self.restarts, self.shared = restarts, {}
 
     @property
     def schedule(self) -> Schedule:
@@ -67,9 +123,9 @@ class RunState:
             self.spent[str(owner)] = charged
 
     def run_config(self) -> dict[str, Any]:
-        shapes = [list(tensor.shape) for tensor in self.model.state_dict().values()]
-        trained = [param.requires_grad for param in self.model.parameters()]
-        return {**self.settings.run_config(), "model": shapes, "trained parameters": trained}
+        values = self.model.state_dict().values()
+        shapes = [list(value.shape) for value in values if isinstance(value, Tensor)]
+        return {**self.settings.run_config(), "model": shapes, "trained parameters": self.plan[0]}
 
     def check_method_unchanged(self) -> None:
         """State on the method would be shared in a simulation, and lost in a resume."""
@@ -91,14 +147,28 @@ class RunState:
             "shared": shared,
             "spent": self.spent,
             "outcome": self.outcome,
+            "restarts": self.restarts,
         }
         return self._published
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # In the server's own process there is nothing to copy.
         if state is not self._published:
-            self.model.load_state_dict(state["model"])
+            _load(self.model, state["model"])
             self.round, self.spent, self.outcome = state["round"], state["spent"], state["outcome"]
             self.shared = dict(state["shared"])
             self.roster = self.shared.pop("roster")
             self.statistics = self.shared.pop("conclusion", None)
+            self.restarts = state.get("restarts", 0)
+
+
+def _load(model: nn.Module, values: dict[str, Any]) -> None:
+    """With this model's versions of its layers, without which some would load an older layout."""
+    own = model.state_dict()
+    own.clear()
+    own.update(values)
+    model.load_state_dict(own)
+
+
+def _described_parameters(model: nn.Module) -> dict[str, tuple[Any, ...]]:
+    return {name: (id(p), p.shape, p.dtype, p.device) for name, p in model.named_parameters()}

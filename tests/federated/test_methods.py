@@ -22,6 +22,7 @@ from tests.federated.federations import (
 )
 
 
+@pytest.mark.filterwarnings("ignore:the sites' inputs are skewed")
 def test_fedavg_is_the_weighted_mean_of_torchs_sgd():
     options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
     model, datasets = network(nn.BatchNorm1d(8)), [dataset(k, n) for k, n in enumerate(SIZES)]
@@ -186,15 +187,6 @@ def test_frozen_tied_and_unused_parameters():
     assert torch.equal(model[1].weight, before[1].weight)
     assert torch.equal(model.unused, before.unused)
     assert not torch.equal(model[2].weight, before[2].weight)
-
-
-def test_freezing_a_layer_in_mid_run_is_refused():
-    run = federation("FedAvg")
-    rounds = run.run()
-    next(rounds)
-    run.model[1].requires_grad_(False)
-    with pytest.raises(RuntimeError, match="frozen, unfrozen or replaced"):
-        next(rounds)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from torch.utils.data import Dataset
 from fastkl import checks
 from fastkl.consensus import normalised
 from fastkl.federated.alignment.moments import Moments
-from fastkl.federated.trainer import fetch, flattened
+from fastkl.federated.trainer import fetch
+from fastkl.snapshot import Snapshot
+from fastkl.tensors import flattened
 
 
 class Disparity(NamedTuple):
@@ -147,8 +149,11 @@ def _gradient(
 ) -> Tensor:
     params = [param for param in model.parameters() if param.requires_grad]
     inputs, targets = fetch(dataset, indices.tolist(), params[0].device)
-    # Copies, so that BatchNorm's statistics stay as they are.
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    value = loss(torch.func.functional_call(model, buffers, (inputs,)), targets)
-    gradients = torch.autograd.grad(value, params, materialize_grads=True)
-    return flattened(gradients, torch.float64).cpu()
+    snapshot = Snapshot(model)  # So that BatchNorm's statistics, for one, stay as they are.
+    try:
+        gradients = torch.autograd.grad(
+            loss(model(inputs), targets), params, materialize_grads=True
+        )
+    finally:
+        snapshot.restore()
+    return flattened([gradient.to_dense() for gradient in gradients], torch.float64).cpu()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastkl import checks
 from fastkl.federated.alignment import inputs
 from fastkl.federated.alignment.moments import Moments
-from fastkl.federated.alignment.spline import SEGMENTS, fit_slopes
+from fastkl.federated.alignment.spline import SEGMENTS, fit_channels
 
 Order = Literal[1, "variance", 2, 3, 4]
 ORDERS = get_args(Order)
@@ -178,15 +178,13 @@ class Alignment(nn.Module):
             torch.where(varies, low.maximum(extremes[0]), low),
             torch.where(varies, high.minimum(extremes[1]), high),
         )
-        for channel in varies.nonzero().flatten().tolist():
-            slopes = fit_slopes(
-                ((points[channel] - map.start[channel]) / map.width[channel]).numpy(),
-                masses[channel].numpy(),
-                float(target.skewness[channel]),
-                float(target.kurtosis[channel]) if order == 4 else None,
-            )
-            map.knots[channel, 0] = 0
-            map.knots[channel, 1:] = torch.from_numpy(slopes.cumsum())
+        slopes = fit_channels(
+            ((points - map.start[:, None]) / map.width[:, None])[varies],
+            masses[varies],
+            target.skewness[varies],
+            target.kurtosis[varies] if order == 4 else None,
+        )
+        map.knots[varies] = nn.functional.pad(slopes.cumsum(1), (1, 0)).to(map.knots)
         return map._matched(own, measure(map), target, order)
 
     def _matched(self, own: Moments, mapped: Moments, target: Moments, order: Order) -> Self:

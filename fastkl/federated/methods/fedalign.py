@@ -19,6 +19,8 @@ class FedAlign(StatisticsMethod):
     """FedAvg in which each client first maps its inputs to moments that all clients share.
 
     Each client fits an `Alignment` before the first round, and applies it in training and at test.
+    It maps images, and floating-point features, whose dimension 1 it takes for the channels. Other
+    inputs, such as token ids, are left as they are, with a warning.
 
     Args:
         order: Which moments are matched; see `Alignment.fit`.

@@ -16,8 +16,11 @@ class FedRDN(StatisticsMethod):
     """Normalises each training image by a random client's mean and standard deviation.
 
     From Yan et al. (2025). A test image is normalised by its own client's. The clients share
-    these statistics exactly, so the method can't run with privacy.
+    these statistics exactly, so the method can't run with privacy. Inputs that are not images are
+    left as they are, with a warning.
     """
+
+    _input_kinds = ("images",)
 
     def client_statistics(self, context: StatsContext) -> Tensor:
         """Measures the client's mean and standard deviation.

@@ -3,12 +3,13 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from fastkl.federated.alignment import Alignment
 from fastkl.federated.alignment.inputs import Images
+from fastkl.federated.alignment.kinds import InputKind
 from fastkl.federated.alignment.release import Statistic
 from fastkl.federated.methods.base import Method
 from fastkl.federated.protection import Protection
@@ -43,6 +44,8 @@ class StatisticsMethod(Method, abc.ABC):
 
     rho: float | None = None
     """The share of a client's samples that is set aside for statistics."""
+    _input_kinds: ClassVar[tuple[InputKind, ...]] = "images", "features"
+    """What it maps. Other inputs reach the model as they are, and no statistics are gathered."""
 
     @abc.abstractmethod
     def client_statistics(self, context: StatsContext) -> Tensor | None:

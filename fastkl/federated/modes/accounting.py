@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from fastkl.batchnorm import live_batchnorm
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.methods import contract
+from fastkl.federated.methods.base import Memory
 from fastkl.federated.modes.base import PrivacyMode
+from fastkl.federated.plan import Plan, modes_of
 from fastkl.federated.protection import Guarantee, Privacy, Protection
 from fastkl.federated.state import RunState
 from fastkl.privacy import Ledger, accountant
@@ -30,9 +32,20 @@ class AccountedMode(PrivacyMode):
     def __init__(self, state: RunState, privacy: Protection) -> None:
         super().__init__(state)
         self._statistics = contract.declared_statistics(state.settings.method, privacy)
-        _refuse_batch_statistics(state.model)
         self._privacy = privacy
         self._ledgers: dict[int | str, Ledger] = {}
+        if state.own_plan is not None:
+            self.check_plan(state.plan)
+
+    def check_plan(self, plan: Plan) -> None:
+        with modes_of(self._state.model, plan):
+            _refuse_batch_statistics(self._state.model)
+
+    def skip_statistics(self) -> None:
+        self._statistics = ()
+
+    def statistics_in(self, memory: Memory) -> Memory:
+        return {name: memory[name] for name in self._statistics if name in memory}
 
     def guarantee(self) -> Guarantee:
         """From what the ledgers were charged, and never from what was planned."""
@@ -95,9 +108,15 @@ class AccountedMode(PrivacyMode):
 
 
 def _refuse_batch_statistics(model: nn.Module) -> None:
+    live = live_batchnorm(model)
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) or getattr(module, "track_running_stats", False):
-            raise ValueError(
-                f"{name or 'the model'} is a {type(module).__name__}, whose statistics no noise "
-                "covers: use GroupNorm or LayerNorm with privacy"
-            )
+        if name in live:
+            advice = "freeze it with fastkl.freeze_batchnorm, or use GroupNorm or LayerNorm"
+        elif module.training and getattr(module, "track_running_stats", False):
+            advice = "put it in evaluation mode, or use GroupNorm or LayerNorm"
+        else:
+            continue
+        raise ValueError(
+            f"{name or 'the model'} is a {type(module).__name__} that is live, and no noise covers "
+            f"its statistics. With privacy, {advice}"
+        )

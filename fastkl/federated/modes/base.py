@@ -12,6 +12,7 @@ from fastkl.federated.alignment.inputs import Images
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.methods.base import Memory
 from fastkl.federated.methods.statistics import StatsContext
+from fastkl.federated.plan import Plan
 from fastkl.federated.protection import Guarantee
 from fastkl.federated.randomness import Draw, torch_stream
 from fastkl.federated.state import RunState
@@ -59,6 +60,16 @@ class PrivacyMode:
     def guarantee(self) -> Guarantee | None:
         return None
 
+    def check_plan(self, plan: Plan) -> None:
+        """Raises if the mode does not cover the model, in the modes in which it is to train."""
+
+    def skip_statistics(self) -> None:
+        """The method will gather none, so all of the budget is for training."""
+
+    def statistics_in(self, memory: Memory) -> Memory:
+        """The part of a client's memory that has been paid for, and so must never be dropped."""
+        return {}
+
     # At the server.
 
     def start_server(self, checkpoints: RoundCheckpoints, resumed: bool) -> None:
@@ -92,6 +103,9 @@ class PrivacyMode:
 
     def start_client(self, client: int, checkpoints: RoundCheckpoints, resumed: bool) -> None:
         """Opens the client's ledger, if it keeps one."""
+
+    def rehearse(self, client: int, load: LoadBatch) -> None:
+        """Raises, before anything is charged, if the client could not take a step."""
 
     def join(self, client: int, training: bool) -> bool:
         """Pays for the client's part in a round, and says whether it could."""

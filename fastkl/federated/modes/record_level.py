@@ -37,12 +37,22 @@ class RecordLevel(AccountedMode):
     def __init__(self, state: RunState, privacy: Privacy) -> None:
         super().__init__(state, privacy)
         self._paid: set[int] = set()
+        self._rehearsed: Trainer | None = None
 
     def start_client(self, client: int, checkpoints: RoundCheckpoints, resumed: bool) -> None:
         self._open_ledger(client, checkpoints, resumed)
 
     def report_spent(self, client: int) -> list[Any]:
         return self._record_spent(client)
+
+    def rehearse(self, client: int, load: LoadBatch) -> None:
+        """Once for each plan in a process. Nothing of the result is kept."""
+        trainer = self._state.trainer
+        if trainer is not self._rehearsed:
+            indices = self._state.schedule.parts(client)[1][[0, 0]]
+            with trainer.local_model(), TorchStream(0, trainer.device):
+                trainer.rehearse_per_sample(load(indices))
+            self._rehearsed = trainer
 
     def join(self, client: int, training: bool) -> bool:
         """All of a round's steps are paid for before the first is taken."""
