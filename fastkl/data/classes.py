@@ -1,5 +1,6 @@
 """Gives each class its number. Names that differ only in case or spacing are one class."""
 
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -7,7 +8,7 @@ from fastkl.checks import abridged
 from fastkl.data.listing import FilesBySplit
 from fastkl.data.walking import folded
 
-_MISSING = "na", "n/a", "#n/a", "nan", "null", "?", "#value!", "#ref!", "#name?"
+_MISSING = re.compile(r"na|#?n/a|nan|-?inf|null|\?|#[a-z/0]+[!?]")
 """What spreadsheets and data frames write where there is no label."""
 
 
@@ -30,7 +31,7 @@ def of_files(splits: FilesBySplit, given: Sequence[str] | None, strict: bool) ->
             raise ValueError(
                 f"the class {label!r} of {entry.name} is not among {abridged(given or [])}"
             )
-        if not given and folded(label) in _MISSING and label not in entry.name.split("/"):
+        if not given and _MISSING.fullmatch(folded(label)) and label not in entry.name.split("/"):
             raise ValueError(
                 f"the label of {entry.name} is {label!r}. Remove its row, or name it in classes"
             )

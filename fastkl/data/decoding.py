@@ -65,6 +65,8 @@ def read_image(file: Path) -> DecodedImage:
 
 def resized(values: np.ndarray, size: Size, channels: int) -> np.ndarray:
     """[C, H, W] in the same dtype."""
+    if np.atleast_3d(values).shape == (*size[::-1], channels):
+        return np.atleast_3d(values).transpose(2, 0, 1).copy()
     shrinks = size[0] * size[1] <= values.shape[0] * values.shape[1]
     resampling = Image.Resampling.BOX if shrinks else Image.Resampling.BILINEAR
     if values.dtype == np.uint8:
@@ -89,7 +91,7 @@ def _from_pillow(file: Path) -> DecodedImage:
         with opened(file) as image:
             return DecodedImage(deep_colour.values(upright, image))
     upright = opaque(upright)
-    values = np.asarray(upright if upright.mode == "L" else upright.convert("RGB"))
+    values = np.asarray(upright if upright.mode in ("L", "RGB") else upright.convert("RGB"))
     if truncated and values.max() < 64:
         raise ValueError(
             "only the top 8 of its 16 bits can be read, and they are nearly black. Save it as a "

@@ -183,6 +183,9 @@ def _with_table(
         raise ValueError(f"{labels} has no rows below its header")
     if unlisted := [entry.name for entry in entries if entry.image not in listed]:
         warnings.warn(f"{abridged(unlisted)} are not in {labels}, and left out", stacklevel=2)
+    sizes = Counter(folded(entry.label) for _, entry in listed.values())
+    if max(sizes.values()) >= 10 and (lone := [name for name, n in sizes.items() if n == 1]):
+        warnings.warn(f"{labels}: only one row has {abridged(lone)}. Is it misspelt?", stacklevel=2)
     parts = defaultdict(list)
     for split, entry in listed.values():
         parts[split].append(entry)
@@ -190,8 +193,10 @@ def _with_table(
 
 
 def _patient(cell: str, site: str) -> str:
-    """Each site numbers its own patients. A spreadsheet turns 007 into 7."""
+    """Each site numbers its own patients. A spreadsheet turns 007 into 7, and 1001 into 1,001."""
     patient = re.sub(r"^0+(?=\d+$)", "", folded(cell))
+    if re.fullmatch(r"\d{1,3}([,. ']\d{3})+", patient):
+        patient = re.sub(r"\D", "", patient)
     return sys.intern(f"{site}/{patient}" if site and patient else patient)
 
 

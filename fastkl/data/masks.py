@@ -61,7 +61,9 @@ def read(
     mask = decode(file)
     with decoding.naming(file):
         marks = _numbers(mask, values, ignore) if values else foreground(mask)
-    return np.array(Image.fromarray(marks).resize(size, Image.Resampling.NEAREST))[None]
+    # Pillow's own booleans are bytes of 255, which torch does not expect.
+    resized = Image.fromarray(marks.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
+    return np.array(resized, marks.dtype)[None]
 
 
 def _numbers(
@@ -157,9 +159,9 @@ def is_mostly_scattered(mask: DecodedMask) -> bool:
 
 
 def _areas(brightness: np.ndarray, tolerance: int = 0, step: int = 1) -> np.ndarray:
-    """The values that cover an area, in order."""
+    """The values that cover an area, in order, apart from the background's."""
     inner = brightness[1:-1, 1:-1]
-    flat = np.ones(inner.shape, bool)
+    flat = inner > tolerance
     for row, column in ((0, 1), (2, 1), (1, 0), (1, 2)):
         beside = brightness[row : row + inner.shape[0], column : column + inner.shape[1]]
         flat &= abs(beside - inner) <= tolerance

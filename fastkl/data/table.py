@@ -21,6 +21,8 @@ _HEADERS = {
     "site": ("site",),
 }
 """Without case, spaces and punctuation, and in order of preference."""
+_PADDING = " \0\u200b\ufeff"
+"""What exports and pasting leave around a cell, unseen."""
 
 
 class LabelRow(NamedTuple):
@@ -54,7 +56,7 @@ def _lines(table: Path, content: str, delimiter: str) -> Iterator[tuple[int, lis
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield line, [cell.strip() for cell in cells]
+                yield line, [cell.strip(_PADDING).strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{table}, line {line}: {error}") from error
@@ -109,5 +111,7 @@ def _body(
 
 
 def _whole(cell: str) -> str:
-    """A column of numbers may be saved with decimals."""
+    """A column of whole numbers may be saved with decimals or exponents."""
+    if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d\d", cell):
+        cell = str(float(cell.replace(",", ".")))
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", cell)

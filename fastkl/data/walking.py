@@ -95,5 +95,5 @@ def text(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    """What is left of a name without its case and its spacing."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """What is left of a name without its case, its spacing and the width of its letters."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -117,7 +117,10 @@ def test_an_ignored_border_is_no_class(truth, form, tmp_path):
 
 def test_masks_that_each_hold_one_class(tmp_path):
     assert load(tmp_path / "a", OUTER, 2 * OUTER)[:][1].amax((1, 2)).tolist() == [1, 2]
-    assert load(tmp_path / "b", OUTER, 255 * OUTER).targets.dtype == torch.bool
+    binary = load(tmp_path / "b", OUTER, 255 * OUTER)
+    assert binary.targets.dtype == torch.bool
+    assert binary.targets.view(torch.uint8).max() == 1
+    assert binary.mask_counts().tolist() == [np.bincount(OUTER.ravel()).tolist()] * 2
 
 
 def test_given_classes_number_masks_alike_at_sites_that_lack_some(tmp_path):

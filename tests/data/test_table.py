@@ -28,6 +28,7 @@ def write(root, table, files=FILES):
         CLEAN.replace("\n", ',"a, note;\nof two lines"\n').replace(",1,", ",1.0,"),
         CLEAN.replace("sub/é", "images\\sub\\e\u0301").replace("a.png", "./A.PNG"),
         CLEAN.replace(".png", "").replace(",7,", ",007,"),
+        CLEAN.replace(",1,", ",1.00E+00,").replace(",0,", ",0\0,"),
         CLEAN + CLEAN,
     ],
 )
@@ -50,6 +51,8 @@ def test_a_table_is_the_same_however_it_was_saved(table, tmp_path):
         (CLEAN.replace("b.png", "../labels.csv"), "line 3: images/ has no image"),
         (CLEAN.replace(",0,", ",,"), "line 3: the label is empty"),
         (CLEAN.replace(",0,", ",#N/A,"), "label of images/b.png is '#N/A'"),
+        (CLEAN.replace(",0,", ",#DIV/0!,"), "label of images/b.png is '#DIV/0!'"),
+        (CLEAN.replace(",7,", ",1001,").replace(",9,", ',"1,001",'), "both train and test"),
         (CLEAN.replace(",8,", ",,"), "line 3: the patient is empty"),
         (CLEAN.replace(",0,", ",0,5,"), "line 3: there are more cells than headers"),
         (CLEAN.replace(",0,", ',"0,'), "line 3: a quote in the label is not closed"),
@@ -77,6 +80,13 @@ def test_a_faulty_table_names_the_cause(table, message, tmp_path):
 def test_what_a_table_leaves_out_is_named(table, message, tmp_path):
     write(tmp_path, table)
     with pytest.warns(UserWarning, match=message):
+        data.load("classes", tmp_path, "train")
+
+
+def test_a_label_that_stands_alone_is_named(tmp_path):
+    rows = [f"{index}.png,{'benign' if index else 'benigm'}\n" for index in range(11)]
+    write(tmp_path, "file,label\n" + "".join(rows), [f"{index}.png" for index in range(11)])
+    with pytest.warns(UserWarning, match=r"only one row has \[benigm\]"):
         data.load("classes", tmp_path, "train")
 
 
