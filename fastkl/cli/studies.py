@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import Progress, track
@@ -10,7 +11,7 @@ from rich.table import Table
 
 from fastkl.cli.messages import as_messages
 from fastkl.recipes.studies import accuracy as accuracy_study
-from fastkl.recipes.studies import accuracy_tables, deep_report, images
+from fastkl.recipes.studies import accuracy_tables, deep_report, images, real_models
 from fastkl.recipes.studies import calibration as calibration_study
 from fastkl.recipes.studies import deep as deep_study
 from fastkl.recipes.studies import demo as demo_recipe
@@ -89,6 +90,29 @@ def deep(
         deep_report.plot(rows, out / "accuracy-bytes.png")
     typer.echo(deep_report.markdown(rows))
     typer.echo(f"Saved {out / 'accuracy-bytes.png'}", err=True)
+
+
+@study.command()
+def real(
+    data: Data = Path("data"),
+    out: Annotated[Path, typer.Option(file_okay=False)] = Path("runs/real"),
+    task: Annotated[
+        list[str] | None, typer.Option(help="fine-tuning, lora or batchnorm. Repeatable.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    steps: Annotated[int | None, typer.Option(min=1, help="In place of each task's own.")] = None,
+    device: str = "cpu",
+) -> None:
+    """Compare the Adam rules on pretrained models and BatchNorm. Finished runs are skipped."""
+    with as_messages(), Console(stderr=True).status("Starting") as status:
+        results = real_models.RealResults(data, out, torch.device(device))
+
+        def result_of(run: real_models.RealRun) -> deep_study.Result:
+            status.update(f"{run.task}, {run.method}, lr {run.lr or 'default'}, seed {run.seed}")
+            return results(run)
+
+        for table in real_models.tables(result_of, task or (), seeds, steps):
+            typer.echo(table)
 
 
 @study.command()

@@ -1,23 +1,16 @@
 """A ResNet-20 on skewed CIFAR-100: gossip, relayed sums and exact means, tuned alike."""
 
 import functools
-import json
-import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 import fastkl
-from fastkl import checks, files, models
-from fastkl.recipes.studies import images, search
+from fastkl import checks, models
+from fastkl.recipes.studies import images, saved, search
 from fastkl.recipes.studies.accuracy import POOLED, SCENARIOS
 from fastkl.recipes.studies.training import Recipe, StudyRun, accuracy
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 SEARCH_SIZE = 3
 WARMUP = 0.03
 REFERENCE = "CentralizedAdam"
@@ -48,7 +41,7 @@ _LEAST_SEEDS = {
     ("RelayAdam-4bit", "16-ring"): 3,
 }
 
-Result = dict[str, Any]
+Result = saved.Result
 
 
 class Run(NamedTuple):
@@ -59,9 +52,6 @@ class Run(NamedTuple):
     lr: float
     seed: int
     steps: int
-
-    def file(self, folder: Path) -> Path:
-        return folder / f"{'_'.join(map(str, self))}.json"
 
 
 class Row(NamedTuple):
@@ -108,14 +98,7 @@ class Results:
         self._data, self._folder, self._compiled = data, folder, compiled
 
     def __call__(self, run: Run) -> Result:
-        file = run.file(self._folder)
-        if not file.exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            files.write(file, json.dumps(self._train(run), indent=1).encode())
-            logger.info("saved %s", file)
-        result: Result = json.loads(file.read_text())
-        files.require_format(file, result, FORMAT_VERSION)
-        return result
+        return saved.result(self._folder, run, lambda: self._train(run))
 
     @functools.cached_property
     def _splits(self) -> images.Splits:
@@ -128,16 +111,9 @@ class Results:
         recipe = Recipe(WARMUP, augment=True, compiled=self._compiled)
         scenario = SCENARIOS[run.scenario]
         training = StudyRun(run.method, scenario, network, train, run.lr, run.seed, recipe)
-        # Denormal second moments of dead units would slow a run severalfold.
-        torch.set_flush_denormal(True)
-        try:
-            steps_taken = sum(1 for _ in training.train(run.steps))
-        finally:
-            torch.set_flush_denormal(False)
+        steps_taken = sum(1 for _ in training.train(run.steps))
         model = fastkl.average(training.models)
         return {
-            "format": FORMAT_VERSION,
-            **run._asdict(),
             "steps_taken": steps_taken,
             "chance": 100 / classes,
             "validation": accuracy(model, validation),
