@@ -27,6 +27,7 @@ def _compiled_pass(args, steps, x, g, state):
         else []
     )
     sent_as, own_moment = (inbox.own.main.dtype, inbox.own.moment) if inbox else (None, None)
+    own_main = None if args.own_main is None else inbox.own.vector
     outbox = (
         [v.clone() for v in (args.outbox.vector, args.outbox.moment) if v is not None]
         if args.outbox
@@ -41,7 +42,7 @@ def _compiled_pass(args, steps, x, g, state):
         context = RuleContext(
             x, g if args.phase.gradient else None, scalars.lr, {}, steps, True, scalars,
             [NeighbourMessage(w, widened(a), widened(b)) for w, a, b in received],
-            sent_as, widened(own_moment),
+            sent_as, widened(own_moment), own_main=widened(own_main),
         )  # fmt: skip
         results = rule(context, *state)
         published = context.x if context.message is None else context.message, context.moment

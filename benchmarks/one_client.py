@@ -116,6 +116,8 @@ def bytes_moved(ours, args):
     total += sum(4 * count * (1 if name in phase.read_only else 2) for name in phase.state)
     messages = [*(args.inbox.neighbours if args.inbox else ()), args.outbox or ()]
     vectors = [vector for message in messages for vector in message if vector is not None]
+    if args.own_main is not None:
+        vectors.append(args.own_main)
     if phase.kernel == "corrected_step" and args.inbox:
         vectors.append(args.inbox.own.moment)
     return total + sum(count * vector.itemsize for vector in vectors)

@@ -48,8 +48,8 @@ struct Lanes {
   // A frozen parameter keeps its state, but still publishes.
   FASTKL_INLINE Lanes(const KernelArgs& args, const Row& row, int64_t first)
       : neighbours(args.neighbours), degree(row.mixes ? args.degree : 0),
-        own(row.mixes ? args.own_moment : nullptr), in_message(row.message_offset + first),
-        frozen(row.frozen), sends(args.outbox), sends_moment(args.outbox_moment) {
+        own_main(args.own_main), own(row.mixes ? args.own_moment : nullptr),
+        in_message(row.message_offset + first), frozen(row.frozen), sends(args.outbox), sends_moment(args.outbox_moment) {
     for (int k = 0; k < kMostStateVectors; ++k) {
       T* const vector = reinterpret_cast<T*>(args.state[k]);
       state[k] = vector ? vector + row.state_offset + first : nullptr;
@@ -67,7 +67,7 @@ struct Lanes {
   static FASTKL_INLINE V sent(V value) { return value.template map<Format::round>(); }
 
   FASTKL_INLINE V pull(V value) const {
-    const V published = sent(value);
+    const V published = as_published(value);
     V sum{};
     for (int64_t j = 0; j < degree; ++j) {
       const Neighbour& neighbour = neighbours[j];
@@ -79,7 +79,7 @@ struct Lanes {
   // `terms` maps a neighbour's δ and moment to Terms.
   template <class Function>
   FASTKL_INLINE Sums<T, V> sums(Function terms) const {
-    const V published = sent(x);
+    const V published = as_published(x);
     // Not a Sums, which the compiler would clear with a slow memset and keep in memory.
     T weight_sum = 0;
     V pull{}, first{}, second{};
@@ -115,10 +115,15 @@ struct Lanes {
   T* state[kMostStateVectors];
   const Neighbour* const neighbours;
   const int64_t degree;
+  const char* const own_main;
   const char* const own;
   const int64_t in_message;
   const bool frozen, sends, sends_moment;
   Vector<T> poison{};  // NaN in the lanes that published something not finite
+
+  FASTKL_INLINE V as_published(V value) const {
+    return own_main ? read(own_main, kHeader + at) : sent(value);
+  }
 
   FASTKL_INLINE V read(const char* message, int64_t index) const {
     const char* from = message + (in_message + index) * sizeof(Stored);

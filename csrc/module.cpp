@@ -80,7 +80,7 @@ void step(const std::string& kernel, const Array<int64_t>& rows, const Array<int
           uintptr_t residual, const std::vector<GroupValues>& groups,
           const std::vector<uintptr_t>& state,
           const std::vector<std::tuple<uintptr_t, uintptr_t, double>>& received,
-          uintptr_t own_moment, uintptr_t outbox, uintptr_t outbox_moment,
+          uintptr_t own_main, uintptr_t own_moment, uintptr_t outbox, uintptr_t outbox_moment,
           const std::tuple<uintptr_t, uintptr_t, int>& sum, double loss_scale, bool overflow,
           int threads) {
   if (state.size() > kMostStateVectors) throw std::invalid_argument("too many state vectors");
@@ -107,6 +107,7 @@ void step(const std::string& kernel, const Array<int64_t>& rows, const Array<int
   args.residual = pointer(residual);
   args.neighbours = neighbours.data();
   args.degree = neighbours.size();
+  args.own_main = pointer(own_main);
   args.own_moment = pointer(own_moment);
   args.outbox = pointer(outbox);
   args.outbox_moment = pointer(outbox_moment);

@@ -130,6 +130,13 @@ struct TrackStep : IgnoresGradient {
   }
 };
 
+// Without a gradient v falls no faster than y, or the rounding left in y would grow in y/√v.
+template <class V, class T>
+FASTKL_INLINE V corrected_moment(V v, V g, const Scalars<T>& s) {
+  const V square = g * g;
+  return max(s.beta2 * v + s.one_minus_beta2 * square, s.retention * v - T(1e4) * square);
+}
+
 // Mixes the last round's messages into x, v and m, and returns the new y and d.
 template <class L, class T, class V = typename L::V>
 FASTKL_INLINE Terms<V> corrected_mix(L& lanes, const Scalars<T>& s, V& v, V& m, int y_at) {
@@ -161,10 +168,10 @@ struct CorrectedBank : ReadsGradient {
       lanes.set(1, m);
     }
     if (s.has_grad) {
-      v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
+      v = corrected_moment(v, lanes.g, s);
       const V direction = lanes.g / (sqrt(v * s.unbias2) + s.eps) + s.weight_decay * lanes.x;
-      lanes.set(2, lanes.get(2) + s.one_minus_beta1 * s.lr * direction);
-      lanes.x -= s.spread * s.beta1 * m;
+      lanes.set(2, lanes.get(2) + s.own_share * s.lr * direction);
+      lanes.x -= s.spread * (1 - s.own_share) * m;
     }
     lanes.set(0, v);
   }
@@ -177,9 +184,9 @@ struct CorrectedStep : ReadsGradient {
     V v = lanes.get(0), m = lanes.get(1);
     auto [scaled, step] = corrected_mix(lanes, s, v, m, 2);
     if (s.has_grad) {
-      v = s.beta2 * v + s.one_minus_beta2 * lanes.g * lanes.g;
-      scaled += s.one_minus_beta1 * s.lr * lanes.g;
-      step += s.one_minus_beta1 * s.lr * s.weight_decay * lanes.x;
+      v = corrected_moment(v, lanes.g, s);
+      scaled += s.own_share * s.lr * lanes.g;
+      step += s.own_share * s.lr * s.weight_decay * lanes.x;
     }
     const V root = sqrt(v * s.unbias2);
     step += scaled / (root + s.eps);
@@ -188,8 +195,8 @@ struct CorrectedStep : ReadsGradient {
       lanes.set(4, V{});
     }
     if (s.has_grad) {
-      lanes.x -= s.spread * s.beta1 * m;
-      m += s.rate * (step - s.one_minus_beta1 * m);
+      lanes.x -= s.spread * (1 - s.own_share) * m;
+      m += s.rate * (step - s.own_share * m);
     }
     lanes.x -= step;
     lanes.set(0, v);

@@ -16,6 +16,8 @@ struct Scalars {
   // Adam's 1 − βᵗ and its inverse, before and after this pass. Before any update both are 0.
   T bias2_before, unbias1_before, unbias2_before, unbias1, unbias2;
   T mixing, correction, retention, acceleration, persistence, rate, spread;
+  // CorrectedAdam's 1 − β₁, which is larger while its momentum builds up.
+  T own_share;
 
   Scalars() = default;
   Scalars(const GroupScalars& s, double loss_scale, double before, double after, bool has_grad)
@@ -28,9 +30,13 @@ struct Scalars {
         unbias2_before(unbias(s.beta2, before)), unbias1(unbias(s.beta1, after)),
         unbias2(unbias(s.beta2, after)), mixing(s.mixing), correction(s.correction),
         retention(s.retention), acceleration(s.acceleration), persistence(s.persistence),
-        rate(s.rate), spread(s.spread) {}
+        rate(s.rate), spread(s.spread), own_share(corrected_share(s, before)) {}
 
  private:
+  static double corrected_share(const GroupScalars& s, double t) {
+    const double share = 1 - s.beta1;
+    return share / (share + s.beta1 * bias(1 - s.rate * share, s.spread * t));
+  }
   static double bias(double beta, double t) { return 1 - std::pow(beta, t); }
   static double unbias(double beta, double t) { return t > 0 ? 1 / bias(beta, t) : 0; }
 };

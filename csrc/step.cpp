@@ -89,7 +89,7 @@ class Driver {
   // Returns whether all that it published was finite.
   bool run_share(int64_t begin, int64_t end) {
     bool finite = true;
-    // Scalars cost five powers, and one row's nearly always serve the next.
+    // Scalars cost six powers, and one row's nearly always serve the next.
     Scalars<T> scalars{};
     const Row* scalars_of = nullptr;
     for (int64_t r = 0; r < args.row_count; ++r) {
@@ -171,6 +171,7 @@ class Driver {
     next.follow(run.sum, sizeof(T), 0);
     if (size_of(row.param_dtype) == 2) next.follow(args.residual, sizeof(T), in_state + later);
     for (const char* vector : args.state) next.follow(vector, sizeof(T), in_state);
+    next.follow(args.own_main, sizeof(Stored), kHeader + in_message);
     if (Rule::kReadsOwnMoment) next.follow(args.own_moment, sizeof(Stored), in_message);
     for (int64_t j = 0; j < args.degree; ++j) {
       next.follow(args.neighbours[j].main, sizeof(Stored), kHeader + in_message);

@@ -57,6 +57,7 @@ struct KernelArgs {
   char* residual;
   const Neighbour* neighbours;
   int64_t degree;
+  const char* own_main;    // null unless the weights may have changed since it was written
   const char* own_moment;  // null unless the neighbours' messages hold a moment
   char* outbox;
   char* outbox_moment;

@@ -33,6 +33,7 @@ def step(
     scalars: Sequence[tuple[Any, ...]],
     state: list[int],
     neighbours: list[tuple[int, int, float]],
+    own_main: int,
     own_moment: int,
     outbox: int,
     outbox_moment: int,

@@ -1,6 +1,7 @@
 """The optimizers' base class: torch's interface on one side, phases and rounds on the other."""
 
 import copy
+import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, overload
@@ -14,9 +15,10 @@ from fastkl.comm import Envelope, Peer
 from fastkl.graph import Graph
 from fastkl.messages import MessageFormat
 from fastkl.ops import GroupScalars, KernelArgs, ParamSet, Phase, PreparedStep, select_backend
-from fastkl.optim.engine import checkpoint, docstrings, hyperparameters, phases
-from fastkl.optim.engine.flat_state import FlatState
+from fastkl.optim.engine import checkpoint, docstrings, hyperparameters, phases, torch_flags
+from fastkl.optim.engine.flat_state import SENT, FlatState
 from fastkl.optim.engine.gossip import Gossip
+from fastkl.optim.engine.lightning import SupportsAmpScaling
 from fastkl.optim.engine.params import check_storage, check_tensor, checked_params
 from fastkl.optim.engine.rounds import ResumeState, Rounds
 from fastkl.optim.engine.runner import StepRunner
@@ -25,6 +27,11 @@ logger = logging.getLogger(__name__)
 
 BackendName = Literal["auto", "cpu", "triton", "reference"]
 Weighting = Literal["samples", "clients"]
+
+_WHOLE_OPTIMIZER = frozenset({
+    "weighting", "gossip_every", "message_dtype", "message_bits", "max_grad_norm", "overlap",
+    "geometry", "prior_precision", "precision_every", "mixing",
+})  # fmt: skip
 
 
 @docstrings.shared
@@ -47,7 +54,7 @@ class GossipOptimizer(torch.optim.Optimizer):
     phases: tuple[Phase, ...]
     """The rule."""
     _holds_moment: ClassVar[bool] = False
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = SupportsAmpScaling()
 
     def __init__(
         self,
@@ -88,6 +95,10 @@ class GossipOptimizer(torch.optim.Optimizer):
     @property
     def _gossip(self) -> Gossip | None:
         return self._rounds if isinstance(self._rounds, Gossip) else None
+
+    @staticmethod
+    def _check_flags(peer: Peer | None, **flags: bool | None) -> None:
+        torch_flags.check(flags, (), peer is not None)
 
     def _backend_for_rule(self, backend: str) -> str:
         if all(phase.kernel for phase in self.phases):
@@ -135,10 +146,20 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         hyperparameters.check(group)
+        torch_flags.check(group, self.defaults, self.peer is not None)
+        for name in _WHOLE_OPTIMIZER.intersection(group).difference(self.defaults):
+            if hasattr(self, name) and group[name] != getattr(self, name):
+                raise ValueError(f"{name} holds for the whole optimizer, and not for one group")
+        if "betas" in group and "momentum" in self.defaults:
+            raise ValueError(f"{type(self).__name__} has momentum, and no betas")
 
     def _rule_options(self) -> dict[str, Any]:
         """What all clients, and a checkpoint, must have in common."""
         return {}
+
+    def _options_left_to_checkpoint(self) -> tuple[str, ...]:
+        """Those of `_rule_options` that take a checkpoint's value. Each is a positive attribute."""
+        return ()
 
     def _phases_of_step(self, communicates: bool) -> Sequence[Phase]:
         if communicates:
@@ -244,6 +265,9 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     def _passes(self, params: ParamSet, step_phases: Sequence[Phase]) -> list[KernelArgs]:
         """A step's scalars are fixed now, because a scheduler may run before its last phase."""
+        for group in self.param_groups:
+            if not torch_flags.NAMES.isdisjoint(group):
+                torch_flags.check(group, self.defaults, self.peer is not None)
         scalars = [self._scalars(group) for group in self.param_groups]
         for index, each in enumerate(scalars):
             if isinstance(each.lr, Tensor):
@@ -303,7 +327,14 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     def _use(self, state: FlatState) -> None:
         self._flat_state, self._prepared = state, None
-        state.show_in(self.state)
+        state.show_in(self.state, self._sent_names())
+
+    def _sent_names(self) -> list[str]:
+        """The parts of the last message that a later step reads, and so a checkpoint holds."""
+        if (gossip := self._gossip) is None:
+            return []
+        kept = self.phases[0].mixes is not None, gossip.sends_moment
+        return list(itertools.compress(SENT, kept))
 
     def _state_is_current(self, prepared: PreparedStep) -> bool:
         return self._flat_state is not None and self._flat_state.flat is prepared.state
@@ -341,6 +372,7 @@ class GossipOptimizer(torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
+        param_group[checkpoint.FACTS] = None
 
     # Saving and loading.
 
@@ -349,7 +381,8 @@ class GossipOptimizer(torch.optim.Optimizer):
         return checkpoint.Owner(
             type(self).__name__, self._run_config(), self.defaults, self._check_group,
             self.param_groups, params, self._state_names(), self._rounds,
-            self._message_dtype(params), self.phases[0].mixes is not None,
+            self._message_dtype(params), self._sent_names(),
+            self._options_left_to_checkpoint(),
         )  # fmt: skip
 
     def state_dict(self) -> dict[str, Any]:
@@ -388,10 +421,11 @@ class GossipOptimizer(torch.optim.Optimizer):
 
         def verify(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
             loaded.append(checkpoint.unpack(packed, owner))
-            # torch would cast the state to the parameters' dtype, so it gets the groups alone.
-            return {"state": {}, "param_groups": loaded[0].groups}
+            # torch would cast the state to the parameters' dtype, so it gets only foreign entries.
+            return {"state": loaded[0].foreign, "param_groups": loaded[0].groups}
 
         def install(_: Any) -> None:
+            vars(self).update(loaded[0].options)
             self._use(loaded[0].state)
             self._begin(loaded[0].resume)
 
@@ -410,8 +444,7 @@ class GossipOptimizer(torch.optim.Optimizer):
         }
         # A view would drag its whole flat vector along.
         kept["state"] = copy.copy(self.state)
-        for param, entries in self.state.items():
-            kept["state"][param] = checkpoint.copied(entries)
+        kept["state"].update(checkpoint.copied(self.state))
         return kept
 
     def __setstate__(self, state: dict[str, Any]) -> None:

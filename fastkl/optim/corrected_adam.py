@@ -46,8 +46,9 @@ class CorrectedAdam(GossipOptimizer):
         x ← x − (1 − β₁)·lr·(g/s + weight_decay·x) − β₁m − y/s − d
         send x
 
-    The transfer overlaps the next forward and backward pass. It needs a fixed undirected graph,
-    and refuses a peer with `on_failure="continue"`.
+    β₁ rises from 0 while m builds up, so the first steps have their full length. The transfer
+    overlaps the next forward and backward pass. It needs a fixed undirected graph, and refuses a
+    peer with `on_failure="continue"`.
 
     Args:
         {params}
@@ -56,6 +57,7 @@ class CorrectedAdam(GossipOptimizer):
         weight_decay: Decoupled from the gradient, as in AdamW.
         precision_every: After the first 100 rounds, send the second moment only in every kth.
         {network}
+        {flags}
 
     Raises:
         {raises}
@@ -80,6 +82,7 @@ class CorrectedAdam(GossipOptimizer):
         betas: Betas = (0.9, 0.99),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        amsgrad: bool = False,
         *,
         peer: Peer | None = None,
         backend: BackendName = "auto",
@@ -88,7 +91,15 @@ class CorrectedAdam(GossipOptimizer):
         weighting: Weighting = "samples",
         gossip_every: int = 1,
         message_dtype: torch.dtype | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        self._check_flags(
+            peer, amsgrad=amsgrad, foreach=foreach, capturable=capturable,
+            differentiable=differentiable, fused=fused,
+        )  # fmt: skip
         self.precision_every = checks.integer("precision_every", precision_every)
         self.constants = stability.Constants()
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}

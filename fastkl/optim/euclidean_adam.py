@@ -29,6 +29,7 @@ class EuclideanAdam(GossipOptimizer):
         {params}
         {adam}
         {network}
+        {flags}
 
     Raises:
         {raises}
@@ -52,6 +53,7 @@ class EuclideanAdam(GossipOptimizer):
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        amsgrad: bool = False,
         *,
         peer: Peer | None = None,
         backend: BackendName = "auto",
@@ -59,7 +61,15 @@ class EuclideanAdam(GossipOptimizer):
         weighting: Weighting = "samples",
         gossip_every: int = 1,
         message_dtype: torch.dtype | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        self._check_flags(
+            peer, amsgrad=amsgrad, foreach=foreach, capturable=capturable,
+            differentiable=differentiable, fused=fused,
+        )  # fmt: skip
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(
             params, defaults, peer, backend, maximize=maximize, weighting=weighting,

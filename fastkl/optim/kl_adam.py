@@ -25,6 +25,9 @@ from fastkl.optim.euclidean_adam import ADAM_STEP
 EXPECTATION = replace(ADAM_STEP, function=rules.expectation, moment=True, kernel="expectation")
 NATURAL = replace(EXPECTATION, function=rules.natural, kernel="natural")
 
+FLAT_PRIOR = 1e-16
+"""A precision whose floor under √v̂ is at most Adam's usual ε, and whose inverse fits float32."""
+
 
 @docstrings.shared
 class KLAdam(GossipOptimizer):
@@ -45,12 +48,16 @@ class KLAdam(GossipOptimizer):
         {adam}
         geometry: "expectation" takes the forward-KL barycenter, which matches the mixture's mean
             and variance. "natural" takes the reverse-KL one, which weights by precision.
-        prior_precision: λ₀, the precision of a zero-mean Gaussian prior on every weight.
+        prior_precision: λ₀, the precision of a zero-mean Gaussian prior on every weight. It damps
+            gradients below √(λ₀/N), and pulls the weights toward zero. By default a step has a
+            flat prior, or that of a checkpoint that was loaded, and `variance` and `sample` take
+            1 in place of a flat one.
         precision_every: After the first 100 rounds, send the precision only in every kth round.
             The others average the weights alone, with half the traffic.
         mixing: "graph" uses the graph's weights. "size" pulls harder toward clients with more
             samples, instead of weighting their gradients.
         {network}
+        {flags}
 
     Raises:
         {raises}
@@ -72,10 +79,11 @@ class KLAdam(GossipOptimizer):
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        amsgrad: bool = False,
         *,
         peer: Peer | None = None,
         geometry: Literal["expectation", "natural"] = "expectation",
-        prior_precision: float = 1.0,
+        prior_precision: float | None = None,
         backend: BackendName = "auto",
         precision_every: int = 1,
         mixing: Literal["graph", "size"] = "graph",
@@ -83,9 +91,20 @@ class KLAdam(GossipOptimizer):
         weighting: Weighting = "samples",
         gossip_every: int = 1,
         message_dtype: torch.dtype | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        self._check_flags(
+            peer, amsgrad=amsgrad, foreach=foreach, capturable=capturable,
+            differentiable=differentiable, fused=fused,
+        )  # fmt: skip
         self.geometry = checks.choice("geometry", geometry, ("expectation", "natural"))
-        self.prior_precision = checks.positive("prior_precision", prior_precision)
+        self._prior_is_default = prior_precision is None
+        self.prior_precision = checks.positive(
+            "prior_precision", FLAT_PRIOR if prior_precision is None else prior_precision
+        )
         self.precision_every = checks.integer("precision_every", precision_every)
         self.mixing = checks.choice("mixing", mixing, ("graph", "size"))
         if mixing == "size" and weighting == "clients":
@@ -101,6 +120,8 @@ class KLAdam(GossipOptimizer):
 
     def variance(self, param: Tensor, *, samples: int | None = None) -> Tensor:
         """The posterior variance of each weight: 1 / (prior_precision + samples · v̂).
+
+        The default prior is flat, which would bound no variance, so here it counts as 1.
 
         Args:
             param: One of the optimizer's parameters.
@@ -125,7 +146,8 @@ class KLAdam(GossipOptimizer):
         bias = 1 - float(group["betas"][1]) ** float(state.get("step", 0))
         second = state["exp_avg_sq"] if "exp_avg_sq" in state else torch.zeros_like(param)
         second = second.to(param.device, state_dtype([param, second]))
-        return 1 / (self.prior_precision + count / (bias or 1) * second)
+        flat = self._prior_is_default and self.prior_precision == FLAT_PRIOR
+        return 1 / ((1.0 if flat else self.prior_precision) + count / (bias or 1) * second)
 
     @contextlib.contextmanager
     def sample(
@@ -194,6 +216,9 @@ class KLAdam(GossipOptimizer):
     def _rule_options(self) -> dict[str, Any]:
         names = "geometry", "prior_precision", "precision_every", "mixing"
         return {name: getattr(self, name) for name in names}
+
+    def _options_left_to_checkpoint(self) -> tuple[str, ...]:
+        return ("prior_precision",) if self._prior_is_default else ()
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
         return gossip.moment_is_due(self.precision_every)

@@ -41,6 +41,7 @@ class RelayAdam(GossipOptimizer):
         overlap: Whether to start sending during the backward pass. Each step must then have one
             backward pass, and leave its gradients as they are. It refuses a GradScaler.
         gossip_every: The weights change once in this many steps, by their mean gradient.
+        {flags}
 
     Raises:
         {raises}
@@ -68,6 +69,7 @@ class RelayAdam(GossipOptimizer):
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        amsgrad: bool = False,
         *,
         peer: Peer | None = None,
         backend: BackendName = "auto",
@@ -77,7 +79,15 @@ class RelayAdam(GossipOptimizer):
         maximize: bool = False,
         weighting: Weighting = "samples",
         gossip_every: int = 1,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        self._check_flags(
+            peer, amsgrad=amsgrad, foreach=foreach, capturable=capturable,
+            differentiable=differentiable, fused=fused,
+        )  # fmt: skip
         bits = checks.integer("message_bits", message_bits)
         self.message_bits = checks.choice("message_bits", bits, (32, 8, 4))
         if max_grad_norm is not None:

@@ -30,6 +30,7 @@ def step_kernel(
     neighbours: Block,  # per neighbour: the addresses of its main vector and moment
     weights: Block,
     degree: Block,
+    own_main: Block,
     own_moment: Block,
     outbox: Block,
     outbox_moment: Block,
@@ -69,7 +70,7 @@ def step_kernel(
         whole = start + tl.arange(0, BLOCK)
         _block(
             row, whole, whole, whole, None, s, state, residual,
-            neighbours, weights, degree, own_moment, outbox, outbox_moment, sum_records,
+            neighbours, weights, degree, own_main, own_moment, outbox, outbox_moment, sum_records,
             RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
             SUM_BITS,
         )  # fmt: skip
@@ -82,7 +83,7 @@ def step_kernel(
             in_grad = positions(strides, row.grad_strides, index)
             _block(
                 row, index, in_param, in_grad, index < row.length, s, state, residual,
-                neighbours, weights, degree, own_moment, outbox, outbox_moment, sum_records,
+                neighbours, weights, degree, own_main, own_moment, outbox, outbox_moment, sum_records,
                 RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
                 SUM_BITS,
             )  # fmt: skip
@@ -109,6 +110,7 @@ def _block(
     neighbours: Block,
     weights: Block,
     degree: Block,
+    own_main: Block,
     own_moment: Block,
     outbox: Block,
     outbox_moment: Block,
@@ -144,7 +146,10 @@ def _block(
             grad = pointer(row.grad, GRAD_DTYPE, mask is None) + in_grad
             g = widen(load(grad, mask), DTYPE) * s.grad_scale
 
-    own = rounded(values[0] if MIXES_STATE else x, MESSAGE_DTYPE)
+    if own_main is not None:
+        own = widen(load(own_main + HEADER + in_message, mask), DTYPE)
+    else:
+        own = rounded(values[0] if MIXES_STATE else x, MESSAGE_DTYPE)
     sums = sum_neighbours(
         own, own_moment, in_message, mask, neighbours, weights, degree, row.mixes, s,
         TERMS, MESSAGE_DTYPE,

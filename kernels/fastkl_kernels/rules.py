@@ -248,6 +248,17 @@ corrected_bank_terms = corrected_step_terms
 
 
 @triton.jit
+def _own_share(s: Scalars) -> Block:
+    built_up = bias(s.log_build_up, s.steps_before)
+    return divide(s.one_minus_beta1, s.one_minus_beta1 + s.beta1 * built_up)
+
+
+@triton.jit
+def _corrected_moment(v: Block, g: Block, s: Scalars) -> Block:
+    return maximum(s.beta2 * v + s.one_minus_beta2 * g * g, s.retention * v - 1e4 * g * g)
+
+
+@triton.jit
 def _corrected_mix(
     x: Block, v: Block, m: Block, y: Block, d: Block, sums: Sums, s: Scalars
 ) -> Many:
@@ -275,6 +286,7 @@ def corrected_bank(
     MOMENTS: tl.constexpr,
     SENT_AS: tl.constexpr,
 ) -> Update:
+    share = _own_share(s)
     if len(state) == 5:
         v, m, bank, y, d = state
         if MOMENTS:
@@ -283,10 +295,10 @@ def corrected_bank(
         v, m, bank = state
         y, d = x, x
     if s.has_grad:
-        v = s.beta2 * v + s.one_minus_beta2 * g * g
+        v = _corrected_moment(v, g, s)
         root = sqrt(v * unbias(s.log_beta2, s.steps_after))
-        bank += (divide(g, root + s.eps) + s.weight_decay * x) * (s.one_minus_beta1 * s.lr)
-        x -= s.spread * s.beta1 * m
+        bank += (divide(g, root + s.eps) + s.weight_decay * x) * (share * s.lr)
+        x -= s.spread * (1 - share) * m
     return Update(x, (v, m, bank, y, d), x, x)
 
 
@@ -300,6 +312,7 @@ def corrected_step(
     MOMENTS: tl.constexpr,
     SENT_AS: tl.constexpr,
 ) -> Update:
+    share = _own_share(s)
     if len(state) == 5:
         v, m, y, d, bank = state
     else:
@@ -309,12 +322,12 @@ def corrected_step(
         x, v, m, y, d = _corrected_mix(x, v, m, y, d, sums, s)
     scaled, step = y, d + bank
     if s.has_grad:
-        v = s.beta2 * v + s.one_minus_beta2 * g * g
-        scaled += s.one_minus_beta1 * s.lr * g
-        step += s.one_minus_beta1 * s.lr * s.weight_decay * x
+        v = _corrected_moment(v, g, s)
+        scaled += share * s.lr * g
+        step += share * s.lr * s.weight_decay * x
     root = sqrt(v * unbias(s.log_beta2, s.steps_after))
     step += divide(scaled, root + s.eps)
     if s.has_grad:
-        x -= s.spread * s.beta1 * m
-        m += s.rate * (step - s.one_minus_beta1 * m)
+        x -= s.spread * (1 - share) * m
+        m += s.rate * (step - share * m)
     return Update(x - step, (v, m, y, d, tl.zeros_like(x)), x - step, root)

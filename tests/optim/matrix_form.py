@@ -15,22 +15,24 @@ def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, ever
     k, c, rho, kappa, mu, a = stability.derive(*graph.laplacian_range)
     c *= 0.99 ** (every * local / 2)
     w = graph.matrix().numpy()
-    x, h, m, v, y, d, bank, start = np.zeros((8, graph.size, size))
+    x, h, m, v, y, d, bank = np.zeros((7, graph.size, size))
     for t, lr in enumerate(rates, 1):
         g = gradient(t - 1, h)
-        v = 0.99 * v + 0.01 * g**2
+        v = np.maximum(0.99 * v + 0.01 * g**2, rho * v - 1e4 * g**2)
         s = np.sqrt(v / (1 - 0.99**t)) + 1e-8
-        bank = bank + 0.1 * lr * (g / s + weight_decay * x)
-        x = h = x - 0.9 * m / local
+        share = 0.1 / (1 - 0.9 * (1 - 0.1 * a) ** ((t - 1) / local))
+        bank = bank + share * lr * (g / s + weight_decay * x)
+        x = h = x - (1 - share) * m / local
         if t % local:
             continue
         if t // local <= gossip.WARM_UP_ROUNDS or t // local % every == 0:
             edges, v = w * np.minimum(s.T[:, None], s.T[..., None]), w @ v
             degrees = edges.sum(2).T
-        h = x - bank - y / s - d
+        step = bank + y / s + d
+        h = x - step
         pull, flow = w @ h - h, (edges @ h.T[..., None])[..., 0].T - degrees * h
         x, y, d = h + k * pull, rho * y - c * flow, mu * d - kappa * pull
-        m, start, bank = m + a * (start - x - m), x, 0
+        m, bank = m + a * (step - k * pull - share * m), 0
     return h
 
 

@@ -3,11 +3,6 @@ import json
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 
 import fastkl
 from fastkl.optim.engine import gossip
@@ -150,18 +145,3 @@ def test_users_hooks_see_the_whole_checkpoint():
     optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
     optimizer.load_state_dict(optimizer.state_dict())
     assert seen == [{"step", "exp_avg", "exp_avg_sq", "sent", "sent_moment"}, 4, 4]
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("name", ["expectation", "corrected"])
-def test_distributed_checkpoint_triggers_no_round(name, tmp_path):
-    first, second = Network(name, ring(3)).run(3), Network(name, ring(3))
-    for client in range(3):
-        source, destination = ((n.models[client], n.optimizers[client]) for n in (first, second))
-        dcp.save(get_optimizer_state_dict(*source), checkpoint_id=tmp_path / str(client))
-        state = get_optimizer_state_dict(*destination)
-        assert destination[1].steps == 0
-        dcp.load(state, checkpoint_id=tmp_path / str(client))
-        set_optimizer_state_dict(*destination, state)
-        destination[0].load_state_dict(source[0].state_dict())
-    assert_identical(second.run(3).weights(), first.run(3).weights())

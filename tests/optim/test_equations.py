@@ -57,7 +57,7 @@ def test_the_adam_family(name, local, every, graph, monkeypatch):
         m, v = 0.9 * m + 0.1 * (g + prior * x / samples), 0.999 * v + 0.001 * g**2
         root = (v / (1 - 0.999 ** (t + 1)) + prior / samples).sqrt()
         x = (1 - LR * DECAY) * x - LR * m / (1 - 0.9 ** (t + 1)) / (root + 1e-8)
-    options = {} if name == "euclidean" else {"precision_every": every}
+    options = {} if name == "euclidean" else {"precision_every": every, "prior_precision": prior}
     assert_equal(trained(name, graph, gossip_every=local, **options).x, x)
 
 

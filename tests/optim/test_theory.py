@@ -17,7 +17,7 @@ from tests.optim import matrix_form
 @pytest.mark.parametrize("geometry", ["expectation", "natural"])
 def test_the_barycenter_minimises_the_weighted_kl(geometry):
     graph = topology.star(4)
-    clients = Vectors(geometry, graph, 5, [3] * 4, lr=0.1, betas=(0.9, 0.9))
+    clients = Vectors(geometry, graph, 5, [3] * 4, lr=0.1, betas=(0.9, 0.9), prior_precision=1.0)
     # Gradients that turn about leave little momentum, so the floor of m̂² is not reached.
     gradients = torch.randn(4, 5).double()
     clients.step(gradients * 0.2)

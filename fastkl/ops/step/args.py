@@ -69,6 +69,15 @@ class KernelArgs(NamedTuple):
     total: Sum | None = None
     """A relayed sum to take in place of the gradients. Only the "euclidean" kernel can."""
 
+    @property
+    def own_main(self) -> Tensor | None:
+        """This client's last message, if it is from the step before.
+
+        Weights may have been loaded since, by means that leave no trace. The move toward the
+        neighbours is measured from the message, so that it does not undo that.
+        """
+        return self.inbox.own.main if self.inbox and self.phase.gradient else None
+
 
 class SumArgs(NamedTuple):
     """A pass that adds up the state's "unsent" vector, the gradients and the children's sums."""

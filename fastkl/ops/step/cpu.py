@@ -40,6 +40,7 @@ class CpuStep(GuardedStep):
             args.scalars,
             [self._vectors[name] for name in args.phase.state],
             [(main.data_ptr(), address(moment), weight) for (main, moment), weight in received],
+            address(args.own_main),
             address(inbox.own.moment) if inbox else 0,
             outbox.main.data_ptr() if outbox else 0,
             address(outbox.moment) if outbox else 0,

@@ -68,6 +68,7 @@ class RuleContext:
         own_moment: The second vector that this client published for this exchange, if any.
         scalars: The hyperparameters as the built-in kernels take them.
         message_dtype: The dtype in which the messages came.
+        own_main: The main vector that this client published for this exchange, if any.
     """
 
     x: Tensor
@@ -82,6 +83,16 @@ class RuleContext:
     own_moment: Tensor | None = None
     message: Tensor | None = None
     moment: Tensor | None = None
+    own_main: Tensor | None = None
+
+    @property
+    def published(self) -> Tensor:
+        """What the neighbours received from this client, or `x` in a step without messages.
+
+        A rule of one phase mixes a step late, and a user may have loaded other weights into `x`
+        by then. `c.x + c.pull(c.published)` keeps them.
+        """
+        return self.x if self.own_main is None else self.own_main
 
     def as_sent(self, value: Tensor) -> Tensor:
         """Rounds a value as a message would.
@@ -98,7 +109,7 @@ class RuleContext:
         """The move from this client's value to the weighted average with its neighbours'.
 
         Args:
-            value: What this client published, usually `x`.
+            value: What this client published: `published`, or `x` if that has not changed since.
 
         Returns:
             Σ weight · (main − as_sent(value)) over the neighbours. These moves add up to zero over

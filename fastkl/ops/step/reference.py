@@ -89,7 +89,7 @@ class ReferenceStep(PreparedStep):
         if args.inbox is None:
             return
         own, neighbours, weights, _ = args.inbox
-        context.message_dtype = own.main.dtype
+        context.message_dtype, context.own_main = own.main.dtype, part(own.vector)
         context.own_moment = None if own.moment is None else part(own.moment)
         for message, weight in zip(neighbours, weights, strict=True):
             if not message.not_finite:

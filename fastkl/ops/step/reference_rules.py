@@ -43,13 +43,13 @@ def _adam(c: RuleContext, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def euclidean(c: RuleContext, m: Tensor, v: Tensor) -> State:
-    c.x = c.x + c.pull(c.x)
+    c.x = c.x + c.pull(c.published)
     return _adam(c, m, v)
 
 
 def expectation(c: RuleContext, m: Tensor, v: Tensor) -> State:
-    s, own = c.scalars, c.as_sent(c.x)
-    shift = c.pull(c.x)
+    s, own = c.scalars, c.published
+    shift = c.pull(own)
     if c.own_moment is not None:
         variance = 1 / _precision(c, v, c.steps)
         others = [(w, other) for w, _, other in _moments(c)]
@@ -66,9 +66,9 @@ def expectation(c: RuleContext, m: Tensor, v: Tensor) -> State:
 
 
 def natural(c: RuleContext, m: Tensor, v: Tensor) -> State:
-    s, own = c.scalars, c.as_sent(c.x)
+    s, own = c.scalars, c.published
     if c.own_moment is None:
-        c.x = c.x + c.pull(c.x)
+        c.x = c.x + c.pull(own)
     else:
         precision = _precision(c, v, c.steps)
         others = [(w, other) for w, _, other in _moments(c)]
@@ -123,21 +123,29 @@ def track_step(c: RuleContext, y: Tensor, m: Tensor) -> State:
     return y, m
 
 
+def _momentum(c: RuleContext) -> float:
+    """CorrectedAdam's β₁. It starts at 0, so that a step has its full length while m builds up."""
+    s = c.scalars
+    missing = s.beta1 * (1 - s.rate * (1 - s.beta1)) ** (s.spread * c.steps)
+    return 1 - (1 - s.beta1) / (1 - missing)
+
+
 def _own_step(c: RuleContext, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """CorrectedAdam's new second moment, its root, and the step that this gradient asks for."""
     s = c.scalars
     if c.grad is None:
         return v, _unbiased(v, s.beta2, c.steps).sqrt(), torch.zeros_like(v)
-    v = s.beta2 * v + (1 - s.beta2) * c.grad**2
+    # Without a gradient v falls no faster than y, or the rounding left in y would grow in y/√v.
+    v = torch.maximum(s.beta2 * v + (1 - s.beta2) * c.grad**2, s.retention * v - 1e4 * c.grad**2)
     root = _unbiased(v, s.beta2, c.steps + 1).sqrt()
-    return v, root, (1 - s.beta1) * c.lr * (c.grad / (root + s.eps) + s.weight_decay * c.x)
+    return v, root, (1 - _momentum(c)) * c.lr * (c.grad / (root + s.eps) + s.weight_decay * c.x)
 
 
 def _corrected_mix(c: RuleContext, v: Tensor, m: Tensor, y: Tensor, d: Tensor) -> State:
     """Mixes the last round's messages, if this step has any."""
     if (root := c.own_moment) is None:
         return v, m, y, d
-    s, own, pull = c.scalars, c.as_sent(c.x), c.pull(c.x)
+    s, own, pull = c.scalars, c.published, c.pull(c.published)
     flow = sum(w * (torch.minimum(root, other) + s.eps) * (x - own) for w, x, other in _moments(c))
     c.x = c.x + s.mixing * pull
     if s.fresh_moments:
@@ -152,7 +160,7 @@ def corrected_bank(c: RuleContext, v: Tensor, m: Tensor, bank: Tensor, *y_and_d:
         v, m, y, d = _corrected_mix(c, v, m, *y_and_d)
         y_and_d = y, d
     v, _, step = _own_step(c, v)
-    c.x = c.x - c.has_grad * c.scalars.spread * c.scalars.beta1 * m
+    c.x = c.x - c.has_grad * c.scalars.spread * _momentum(c) * m
     return v, m, bank + step, *y_and_d
 
 
@@ -163,6 +171,6 @@ def corrected_step(
     v, m, y, d = _corrected_mix(c, v, m, y, d)
     v, c.moment, step = _own_step(c, v)
     step = step + sum(bank) + y / (c.moment + s.eps) + d
-    c.x = c.x - step - c.has_grad * s.spread * s.beta1 * m
-    m = m + c.has_grad * s.rate * (step + s.beta1 * m - m)
+    c.x = c.x - step - c.has_grad * s.spread * _momentum(c) * m
+    m = m + c.has_grad * s.rate * (step + _momentum(c) * m - m)
     return v, m, y, d, *(torch.zeros_like(banked) for banked in bank)

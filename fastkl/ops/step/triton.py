@@ -136,6 +136,7 @@ class TritonStep(GuardedStep):
         changing = {
             **self._uploaded(self._small_arrays(args), bool(inbox or outbox or total)),
             "degree": len(inbox.neighbours) if inbox else 0,
+            "own_main": args.own_main,
             "own_moment": inbox.own.moment if inbox else None,
             "outbox": outbox.main if outbox else None,
             "outbox_moment": outbox.moment if outbox else None,

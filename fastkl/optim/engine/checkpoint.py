@@ -1,5 +1,6 @@
 """The format of an optimizer's state_dict. docs/checkpoints.md describes it."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -9,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastkl import checks
 from fastkl.messages import MessageFormat
 from fastkl.ops import ParamSet
-from fastkl.optim.engine.flat_state import FlatState
+from fastkl.optim.engine import torch_flags
+from fastkl.optim.engine.flat_state import SENT, FlatState
 from fastkl.optim.engine.gossip import Gossip
 from fastkl.optim.engine.outbox import Outbox
 from fastkl.optim.engine.relay import Relay
@@ -20,10 +23,9 @@ from fastkl.optim.engine.rounds import Progress, ResumeState, Rounds
 FORMAT_VERSION = 2
 
 # torch.distributed.checkpoint keeps only "state" and "param_groups", so the facts about the run
-# travel in the groups, as one string.
-_FACTS = "fastkl"
-_SENT = "sent", "sent_moment"
-_TORCH_ONLY = "amsgrad", "foreach", "capturable", "differentiable", "fused"
+# travel in the groups, as one string. Its flattened form keeps only the keys that the optimizer's
+# own groups have, so there this one holds None.
+FACTS = "fastkl"
 
 
 class Owner(NamedTuple):
@@ -38,7 +40,9 @@ class Owner(NamedTuple):
     state_names: Sequence[str]
     rounds: Rounds | None
     message_dtype: torch.dtype
-    mixes_first: bool
+    sent_names: Sequence[str]
+    open_options: Sequence[str]
+    """Those in `run_config` that take the checkpoint's value, and need not match it."""
 
     def outbox_for(self, members: frozenset[int]) -> Outbox:
         layout = self.params.layout.only(members)
@@ -52,9 +56,12 @@ class Unpacked(NamedTuple):
     groups: list[dict[str, Any]]
     state: FlatState
     resume: ResumeState
+    options: dict[str, float]
+    foreign: dict[Any, Any]
+    """What wrappers and tools had added to `optimizer.state`."""
 
 
-def copied(entries: Mapping[str, Any]) -> dict[str, Any]:
+def copied(entries: Mapping[Any, Any]) -> dict[Any, Any]:
     return {name: _copy(value) for name, value in entries.items()}
 
 
@@ -62,6 +69,8 @@ def _copy(value: Any) -> Any:
     """A NumPy number, as a hand-written schedule makes, would not load with weights_only."""
     if type(value) in (list, tuple):
         return type(value)(map(_copy, value))
+    if type(value) is dict:
+        return copied(value)
     if isinstance(value, np.generic):
         return value.item()
     return _row_major_copy(value) if isinstance(value, Tensor) else value
@@ -77,7 +86,9 @@ def pack(packed: dict[str, Any], owner: Owner, members: frozenset[int]) -> dict[
     gossip, params = owner.rounds, owner.params
     everything = frozenset(range(len(params.params)))
     facts: dict[str, Any] = {"format": FORMAT_VERSION, "algorithm": owner.algorithm}
-    state = {key: copied(entries) for key, entries in packed["state"].items()}
+    state, keys = copied(packed["state"]), _keys(packed["param_groups"], owner)
+    for key, name in itertools.product(state.keys() & keys, SENT):
+        state[key].pop(name, None)
     if isinstance(relay := owner.rounds, Relay):
         facts |= {"network": _network_facts(owner, relay), "progress": asdict(relay.progress)}
         facts["with gradient"] = sorted(relay.with_gradient)
@@ -91,14 +102,13 @@ def pack(packed: dict[str, Any], owner: Owner, members: frozenset[int]) -> dict[
             trained = {gossip.peer.rank: gossip.trainable, **gossip.requests.by_neighbour}
             facts["frozen at"] = {j: sorted(everything - trained[j]) for j in sorted(trained)}
         facts |= {"network": _network_facts(owner, gossip), "progress": progress}
-        keys = _keys(packed["param_groups"], owner)
         for name, vector in _kept_vectors(owner, outbox).items():
             members &= outbox.sent
             for index in members:
                 state[keys[index]][name] = _row_major_copy(outbox.format.layout.view(vector, index))
     if members != everything:
         facts["left out"] = sorted(everything - members)
-    groups = [{**copied(group), _FACTS: json.dumps(facts)} for group in packed["param_groups"]]
+    groups = [{**copied(group), FACTS: json.dumps(facts)} for group in packed["param_groups"]]
     return {"state": state, "param_groups": groups}
 
 
@@ -115,31 +125,56 @@ def unpack(packed: Any, owner: Owner) -> Unpacked:
         )
     facts = _checked_facts(saved_groups, owner)
     groups = [_checked_group(group, owner, bool(facts)) for group in saved_groups]
-    entries = [packed["state"].get(key, {}) for key in _keys(saved_groups, owner)]
+    entries, foreign = _split_state(packed["state"], _keys(saved_groups, owner), owner)
     # torch keeps no state for a parameter that never had a gradient.
     required = params.trainable - set(facts.get("left out", ())) if facts else frozenset[int]()
     _check_entries(entries, owner, required, "network" in facts)
     by_param = dict(zip(params.params, entries, strict=True))
     state = FlatState(owner.state_names, params, params.trainable, by_param)
-    if owner.rounds is None or "network" not in facts:
-        return Unpacked(groups, state, ResumeState())
+    if "network" not in facts:
+        return Unpacked(groups, state, ResumeState(), {}, foreign)
+    options = {
+        name: checks.positive(f"the checkpoint's {name}", facts["network"].get(name))
+        for name in owner.open_options
+    }
+    return Unpacked(groups, state, _resume_state(facts, entries, owner, required), options, foreign)
+
+
+def _split_state(
+    state: Mapping[Any, Any], keys: Sequence[Any], owner: Owner
+) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
+    """This optimizer's entries for each parameter, and a copy of everything else."""
+    own = {"step", "residual", *SENT, *owner.state_names}
+    entries, foreign = [], dict(state)
+    for key in keys:
+        # torch.distributed.checkpoint puts an empty dict where a flattened checkpoint has nothing.
+        found = {n: v for n, v in foreign.pop(key, {}).items() if not isinstance(v, dict) or v}
+        entries.append({name: found.pop(name) for name in own & found.keys()})
+        if found:
+            foreign[key] = found
+    return entries, copied(foreign)
+
+
+def _resume_state(
+    facts: Mapping[str, Any], entries: list[Any], owner: Owner, required: frozenset[int]
+) -> ResumeState:
+    assert owner.rounds is not None
     progress = Progress(**facts["progress"])
     if isinstance(owner.rounds, Relay):
-        held = frozenset(facts["with gradient"])
-        return Unpacked(groups, state, ResumeState(progress, with_gradient=held))
+        return ResumeState(progress, with_gradient=frozenset(facts["with gradient"]))
     if facts["format"] == 1:
         entries = _from_format_1(entries, owner)
     everything = frozenset(range(len(entries)))
     trained = {int(j): everything - set(frozen) for j, frozen in facts.get("frozen at", {}).items()}
     outbox = _unpack_outbox(entries, owner, required, set(facts.get("left out", ())))
-    trainable = trained.pop(owner.rounds.peer.rank, params.trainable)
+    trainable = trained.pop(owner.rounds.peer.rank, owner.params.trainable)
     requests = trained if "frozen at" in facts else None
-    return Unpacked(groups, state, ResumeState(progress, outbox, trainable, requests))
+    return ResumeState(progress, outbox, trainable, requests)
 
 
 def _from_format_1(entries: list[Any], owner: Owner) -> list[Any]:
     """CorrectedAdam mixed within its step, so it saved no message, and has none left to mix."""
-    if not owner.mixes_first:
+    if "sent" not in owner.sent_names:
         return entries
     return [
         {"sent": torch.zeros_like(entry["sent_moment"]), **entry} if "movement" in entry else entry
@@ -150,7 +185,7 @@ def _from_format_1(entries: list[Any], owner: Owner) -> list[Any]:
 def _unpack_outbox(
     entries: Sequence[Mapping[str, Any]], owner: Owner, required: frozenset[int], left_out: set[int]
 ) -> Outbox:
-    saved = {i for i, entry in enumerate(entries) if entry.keys() & _SENT} - left_out
+    saved = {i for i, entry in enumerate(entries) if entry.keys() & SENT} - left_out
     outbox = owner.outbox_for(required | saved)
     for name, vector in _kept_vectors(owner, outbox).items():
         for index in outbox.sent:
@@ -164,10 +199,8 @@ def _unpack_outbox(
 
 
 def _kept_vectors(owner: Owner, outbox: Outbox) -> dict[str, Tensor]:
-    """The parts of the last message that a later step reads."""
-    main = outbox.last.vector if owner.mixes_first else None
-    vectors = zip(_SENT, (main, outbox.last.moment), strict=True)
-    return {name: vector for name, vector in vectors if vector is not None}
+    vectors = zip(SENT, (outbox.last.vector, outbox.last.moment), strict=True)
+    return {name: v for name, v in vectors if v is not None and name in owner.sent_names}
 
 
 def _keys(saved: Sequence[Any], owner: Owner) -> list[Any]:
@@ -192,13 +225,13 @@ def _network_facts(owner: Owner, rounds: Rounds) -> dict[str, Any]:
 
 def _checked_facts(groups: Sequence[Any], owner: Owner) -> dict[str, Any]:
     """The facts that fastkl saved. A checkpoint of torch's own has none."""
-    if _FACTS not in groups[0]:
+    if groups[0].get(FACTS) is None:
         return {}
     try:
-        facts: dict[str, Any] = json.loads(groups[0][_FACTS])
+        facts: dict[str, Any] = json.loads(groups[0][FACTS])
         version, algorithm = facts["format"], facts["algorithm"]
     except (TypeError, ValueError, KeyError) as error:
-        raise ValueError(f"the checkpoint's {_FACTS!r} entry is damaged: {error}") from None
+        raise ValueError(f"the checkpoint's {FACTS!r} entry is damaged: {error}") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"the checkpoint has format version {version}, and this fastkl reads "
@@ -220,13 +253,14 @@ def _checked_facts(groups: Sequence[Any], owner: Owner) -> dict[str, Any]:
             f"the checkpoint is for another graph: {saved['graph name']}, not {own['graph name']}"
         )
     for name, value in own.items():
-        if name != "graph name" and saved.get(name) != value:
+        if name not in ("graph name", *owner.open_options) and saved.get(name) != value:
             raise ValueError(f"the checkpoint is for {name} {saved.get(name)!r}, not {value!r}")
     return facts
 
 
 def _checked_group(saved: Mapping[str, Any], owner: Owner, own: bool) -> Any:
-    group = {key: value for key, value in saved.items() if key not in (_FACTS, *_TORCH_ONLY)}
+    flags = torch_flags.unimplemented(owner.defaults)
+    group = {key: value for key, value in saved.items() if key not in flags} | {FACTS: None}
     if not own:
         if "exp_avg" not in owner.state_names or "betas" not in group:
             raise ValueError(
@@ -235,11 +269,11 @@ def _checked_group(saved: Mapping[str, Any], owner: Owner, own: bool) -> Any:
             )
         if saved.get("amsgrad"):
             raise ValueError("the checkpoint uses amsgrad, which fastkl does not implement")
-        if not group.pop("decoupled_weight_decay", True) and group["weight_decay"]:
+        if not saved.get("decoupled_weight_decay", True) and group["weight_decay"]:
             raise ValueError("the checkpoint uses Adam's coupled weight decay, not AdamW's")
         if "amsgrad" not in saved:
             raise ValueError(f"the checkpoint is not AdamW's: its group has {sorted(saved)}")
-    if missing := [k for k in owner.defaults if k not in group and k not in _TORCH_ONLY]:
+    if missing := [k for k in owner.defaults if k not in group and k not in flags]:
         raise ValueError(f"a parameter group in the checkpoint lacks {missing}")
     owner.check_group(group)
     return group
@@ -255,8 +289,6 @@ def _check_entries(
             continue
         if missing := names - optional - set(entry):
             raise ValueError(f"the checkpoint lacks {sorted(missing)} for parameter {index}")
-        if foreign := set(entry) - names - {"residual", *_SENT}:
-            raise ValueError(f"the checkpoint is for another algorithm: it holds {sorted(foreign)}")
         for name, value in entry.items():
             if name != "step" and not (isinstance(value, Tensor) and value.is_floating_point()):
                 raise ValueError(f"the checkpoint's {name} for parameter {index} is not a tensor")

@@ -22,6 +22,12 @@ lr: The learning rate. A tensor on the parameters' device is read there, with no
 betas: The decay rates of the gradient's running mean and of its square's.
 eps: Added to the denominator, for stability.
 weight_decay: Decoupled from the gradient, as in AdamW.""",
+    "flags": """\
+amsgrad: As in AdamW, but only False is accepted.
+foreach: Accepted as in AdamW. It changes nothing.
+capturable: Accepted as in AdamW, except with a peer. It changes nothing.
+differentiable: As in AdamW, but only False is accepted.
+fused: Accepted as in AdamW. It changes nothing.""",
     "sgd": """\
 momentum: The decay rate of the momentum.
 weight_decay: Added to the gradient, as in torch's SGD.""",

@@ -12,6 +12,9 @@ from fastkl.ops.memory import has_storage_for
 
 State = Mapping[Tensor, Any]
 
+SENT = "sent", "sent_moment"
+"""A checkpoint's names for a parameter's part of the last message."""
+
 
 class FlatState:
     """Holds the state of the `needed` parameters, and of frozen ones that have been trained.
@@ -47,16 +50,20 @@ class FlatState:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.flat.buffers())
 
-    def show_in(self, state: MutableMapping[Tensor, Any]) -> None:
-        """Makes `optimizer.state` point here. Entries that others have added stay."""
+    def show_in(self, state: MutableMapping[Tensor, Any], sent: Sequence[str]) -> None:
+        """Makes `optimizer.state` point here. Entries that others have added stay.
+
+        Each of `sent` gets a placeholder, because torch.distributed.checkpoint restores a
+        flattened checkpoint's entries only under names that it finds here.
+        """
         for index, param in enumerate(self._params.params):
-            views = self._views.get(index, {})
-            if views or param in state:
-                for name in self._own_names - views.keys():
-                    state[param].pop(name, None)
-                state[param].update(views)
-                if not state[param]:
-                    del state[param]
+            entries = state.setdefault(param, {})
+            for name in (*self._own_names, *SENT):
+                entries.pop(name, None)
+            if views := self._views.get(index):
+                entries.update(views, **dict.fromkeys(sent, self.flat.steps.new_zeros(())))
+            if not entries:
+                del state[param]
 
     def serves(self, params: ParamSet, needed: frozenset[int], state: State) -> bool:
         """False once the parameters have changed, or someone has replaced a tensor of `state`."""

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from fastkl.ops import Phase
+from fastkl.optim.engine.flat_state import SENT
 
-_RESERVED = {"step", "residual", "sent", "sent_moment"}
+_RESERVED = {"step", "residual", *SENT}
 
 
 def check(rule: str, phases: object) -> None:
