@@ -43,7 +43,7 @@ def freeze_batchnorm(model: Model) -> Model:
             )
     for layer in layers.values():
         # A partial, unlike a closure, follows the layer through deepcopy and pickle.
-        layer.train = partial(_stay_frozen, layer)  # type: ignore[method-assign, assignment]
+        layer.train = partial(_stay_frozen, layer)  # type: ignore[method-assign]
         layer.train()
     return model
 

@@ -70,9 +70,9 @@ def step_kernel(
         whole = start + tl.arange(0, BLOCK)
         _block(
             row, whole, whole, whole, None, s, state, residual,
-            neighbours, weights, degree, own_main, own_moment, outbox, outbox_moment, sum_records,
-            RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
-            SUM_BITS,
+            neighbours, weights, degree, own_main, own_moment, outbox, outbox_moment,
+            sum_records, RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE,
+            MESSAGE_DTYPE, SUM_BITS,
         )  # fmt: skip
     else:
         # In pieces, or an address for every element would take the whole kernel's registers.
@@ -83,9 +83,9 @@ def step_kernel(
             in_grad = positions(strides, row.grad_strides, index)
             _block(
                 row, index, in_param, in_grad, index < row.length, s, state, residual,
-                neighbours, weights, degree, own_main, own_moment, outbox, outbox_moment, sum_records,
-                RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE, MESSAGE_DTYPE,
-                SUM_BITS,
+                neighbours, weights, degree, own_main, own_moment, outbox, outbox_moment,
+                sum_records, RULE, TERMS, WRITTEN, GRADIENT, MIXES_STATE, PARAM_DTYPE, GRAD_DTYPE,
+                MESSAGE_DTYPE, SUM_BITS,
             )  # fmt: skip
             start += BLOCK // 4
 
