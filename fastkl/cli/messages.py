@@ -29,10 +29,7 @@ def as_messages(on_interrupt: str = "Interrupted.") -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
             raise
-        cause = str(error).partition("\n")[0]
-        typer.echo(
-            f"Error: out of memory. Give a smaller --size or --batch-size. {cause}", err=True
-        )
+        typer.echo("Error: out of memory: give a smaller --size or --batch-size", err=True)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         typer.echo(on_interrupt, err=True)

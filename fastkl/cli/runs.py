@@ -92,6 +92,8 @@ def train(
         config, folder = find_run(settings | _given(flags), str(file or "the settings"), out)
         if with_baselines and (config.is_baseline or launched_with_peers()):
             raise ValueError("--baselines is for a joint run, in a command without torchrun")
+        if with_baselines and folder.finished and folder.outcomes() is None:
+            raise ValueError(f"{folder.path} is too old to be compared: train into another --out")
         torch.set_flush_denormal(True)
         was_finished = folder.finished
         _train(config, folder)

@@ -36,9 +36,13 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
     unit = "patients" if "patients" in evaluation.outcomes else "images"
     typer.echo(f"Brackets hold 95% intervals, from resampling the test {unit}.")
     if missed := overall.missed(classes):
-        typer.echo(f"Warning: the model never finds {checks.abridged(missed)}", err=True)
+        typer.echo(
+            f"Warning: the model never finds these classes: {checks.abridged(missed)}", err=True
+        )
     if untested := [name for name, n in zip(classes, overall.class_images, strict=True) if not n]:
-        typer.echo(f"No test image has {checks.abridged(untested)}.")
+        typer.echo(f"Classes with no test image: {checks.abridged(untested)}")
+    if sites and (untested := [name for name in evaluation.sites if name not in sites]):
+        typer.echo(f"Sites with no test image: {checks.abridged(untested)}")
 
 
 def show_comparison(comparison: Comparison) -> None:

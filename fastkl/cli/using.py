@@ -13,7 +13,7 @@ from fastkl.recipes import external, predictions
 from fastkl.recipes.config import known
 from fastkl.recipes.evaluation import Comparison, Evaluation
 from fastkl.recipes.export import to_onnx
-from fastkl.recipes.folder import RunFolder, as_json
+from fastkl.recipes.folder import MODEL, RunFolder, as_json
 from fastkl.recipes.job import choose_device
 from fastkl.recipes.predictor import Predictor, load_model
 
@@ -75,9 +75,11 @@ def evaluate(
 ) -> None:
     """Score a model by site and by class, with intervals."""
     with as_messages():
-        folder = RunFolder(run if run.is_dir() else run.parent)
+        folder = RunFolder(run.parent if run.name == MODEL else run)
         if out is not None and out.suffix.lower() != ".json":
             raise ValueError(f"{out} must end in .json")
+        if out is not None:
+            predictions.require_replaceable(out, '{"images": ', "scores")
         if root is None and (data or site or align_to):
             raise ValueError("--data, --site and --align-to are for the images in --root")
         saved = None if root else Evaluation.of_run(folder)

@@ -1,5 +1,6 @@
 """Saves a model's predictions, and replaces no file but an earlier prediction."""
 
+import codecs
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
@@ -14,13 +15,18 @@ _COLUMNS = "file", "prediction"
 _MARK = "Software", "fastkl predict"
 
 
+def require_replaceable(out: Path, start: str, content: str) -> None:
+    """It must be absent, empty, or begin as this command's own output does."""
+    held = out.read_bytes().removeprefix(codecs.BOM_UTF8) if out.exists() else b""
+    if held and not held.startswith(start.encode()):
+        raise FileExistsError(f"{out} holds something other than {content}: give another --out")
+
+
 def write_table(predictor: Predictor, images: Path, out: Path) -> int:
     """A row for each image. Returns their number."""
     if out.is_dir():
         raise ValueError(f"{out} is a folder, and a classifier's predictions are one CSV file")
-    start = ",".join(_COLUMNS).encode()
-    if out.exists() and out.stat().st_size and start not in out.read_bytes()[: len(start) + 3]:
-        raise FileExistsError(f"{out} holds something other than predictions: give another --out")
+    require_replaceable(out, ",".join(_COLUMNS), "predictions")
     classes = [f"{name} probability" if name in _COLUMNS else name for name in predictor.classes]
     rows = [
         [each.file, each.label, *each.probabilities.tolist()]

@@ -347,12 +347,14 @@ def no_waiting():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["CorrectedAdam", "KLAdam", "QGM"])
-@pytest.mark.parametrize("how", ["eager", "compiled", "from the host"])
+@pytest.mark.parametrize("how", ["eager", "compiled", "from the host", "streamed"])
 def test_no_step_waits_for_the_gpu(how, method, settings, tmp_path, monkeypatch):
     if how == "from the host":
         monkeypatch.setattr(batches, "_SHARE_OF_FREE_MEMORY", 0)
     settings |= {"model": "cnn", "device": "cuda", "method": method, "mixed_precision": True}
     settings |= {"epochs": 12, "augment": True, "compile": how == "compiled"}
+    if how == "streamed":
+        settings |= {"stream": True, "transforms": "RandomRotation(9)", "class_weights": "balanced"}
     training = GossipTraining(Job.of(parse(settings)), tmp_path / "run")
     steps = training.run()
     # The first round compares the clients' weights on the host.

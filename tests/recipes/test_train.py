@@ -190,7 +190,15 @@ def test_real_sites_with_masks(length, tmp_path):
     for site, count in (("north", 20), ("south", 10)):
         write_masks(tmp_path / "sites" / site, count)
     settings = {"data": "sites", "root": tmp_path / "sites", "size": 16, "model": "small-unet"}
-    succeeds("train", *flags(settings), "--batch-size=4", *length, "--out", tmp_path / "run")
+    succeeds(
+        "train",
+        *flags(settings),
+        "--batch-size=4",
+        "--evaluations=1",
+        *length,
+        "--out",
+        tmp_path / "run",
+    )
     result = RunFolder(tmp_path / "run").read("result.json")
     assert len(result["clients"]) == 2
     assert result["dice"] > result["iou"] > 0.7

@@ -80,6 +80,8 @@ def test_predictions_replace_only_predictions(trained):
     Path("out.csv").write_text("file,label\n")
     assert "other than predictions" in fails(*command)
     assert Path("out.csv").read_text() == "file,label\n"
+    result = trained / "run" / "result.json"
+    assert "other than scores" in fails("evaluate", trained / "run", "--out", result)
 
 
 def test_another_hospital_keeps_the_class_numbers(trained):
@@ -174,6 +176,19 @@ def test_an_aligned_model_works_at_its_sites_and_at_a_new_one(method):
         torch.testing.assert_close(torch.from_numpy(logits), east(images[:1]), atol=1e-4, rtol=0)
         assert session.get_modelmeta().custom_metadata_map["classes"] == '["cat", "dog"]'
         assert b".py" not in Path("east.onnx").read_bytes()
+
+
+def test_a_window_travels_with_the_model():
+    """The new scans have another range, which must not be stretched to fit."""
+    for index in range(20):
+        level = (1000, 1400)[index % 2] + index
+        save(Path(f"scans/{'ab'[index % 2]}/{index}.png"), np.full((4, 4), level, np.uint16))
+    settings = "--data=classes", "--root=scans", "--model=mlp", "--clients=1", "--evaluations=1"
+    succeeds("train", *settings, "--window", "-1000,3000", "--epochs=1", "--out=run")
+    predictor = fastkl.load_model("run")
+    (found,) = predictor.predict("scans/a/0.png")
+    expected = predictor.probabilities(torch.full((1, 1, 4, 4), 0.5))
+    torch.testing.assert_close(found.probabilities, expected[0])
 
 
 def test_masks_of_several_classes_come_back_at_their_own_size_and_values():
