@@ -92,8 +92,8 @@ class Predictor(nn.Module):
         """
         if self.sites and self.alignment is None:
             raise ValueError(
-                f"a {self.card.method} model needs its site's alignment. Give the site "
-                f"({checks.abridged(self.sites)}), or images to align to"
+                f"a {self.card.method} model needs its site's alignment. Give the site, one of "
+                f"{checks.abridged(self.sites)}, or images to align to"
             )
         inputs = self._inputs(images)
         logits = self.network(inputs if self.alignment is None else self.alignment(inputs))
@@ -174,7 +174,7 @@ class Predictor(nn.Module):
             raise ValueError(
                 f"a {self.card.method} model needs {FEWEST_TO_ALIGN} images to align to a new "
                 f"site, and has {len(source)}. Give more to align to, or name one of its own "
-                f"sites ({checks.abridged(self.sites)})"
+                f"sites: {checks.abridged(self.sites)}"
             )
         target = self._alignments[self.sites[0]].target
         alignment = fit_alignment(self.card, _NormalisedBatches(source, self._inputs), target)

@@ -25,7 +25,7 @@ def roc(evaluation: Evaluation) -> bytes | None:
         curves, title = [("all sites", everything, rarer)], f"Finding {short(classes[rarer])}"
         if 1 < len(evaluation.sites) < _MOST_CURVES_NAMED:
             curves += [(name, evaluation.at(k), rarer) for k, name in enumerate(evaluation.sites)]
-    figure = Figure((5.2, 3.8), layout="constrained")
+    figure = Figure((4.9, 3.7), layout="constrained")
     axes, lines, labels = figure.subplots(), [], []
     for name, outcomes, number in curves:
         own = (outcomes["targets"] == number).numpy()
@@ -49,7 +49,7 @@ def confusion(matrix: Sequence[Sequence[int]] | None, classes: Sequence[str]) ->
         return None
     counts = np.array(matrix)
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
-    figure = Figure((4.4, 3.8), layout="constrained")
+    figure = Figure((4.2, 3.7), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     axes.set(xlabel="Predicted class", ylabel="True class")

@@ -3,6 +3,7 @@
 import io
 import math
 import statistics
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -63,11 +64,11 @@ def curves(table: ResultTable, metric: str) -> bytes | None:
         if (place - 1) % across == 0:
             axes.set_ylabel(METRICS[metric].label if metric in METRICS else "Consensus error")
         axes.grid(alpha=0.25)
-    beside_each_other = max(1, min(4, 80 // (5 + max(map(len, lines)))))
-    figure.set_figheight(figure.get_figheight() + 0.2 * (len(lines) // beside_each_other))
-    figure.legend(
-        lines.values(), lines, loc="outside lower center", ncols=beside_each_other, frameon=False
-    )
+    labels = [textwrap.fill(name, 85) for name in lines]
+    ncols = max(1, min(4, 80 // (5 + max(map(len, labels)))))
+    text_lines = sum(label.count("\n") + 1 for label in labels)
+    figure.set_figheight(figure.get_figheight() + 0.2 * (text_lines // ncols))
+    figure.legend(lines.values(), labels, loc="outside lower center", ncols=ncols, frameon=False)
     return png(figure)
 
 
@@ -138,12 +139,12 @@ def segmentations(runs: Mapping[str, SavedRun]) -> bytes | None:
     if not samples:
         return None
     across = max(len(each["images"]) for each in samples.values())
-    figure = Figure((1.5 + 1.15 * across, 1.15 * len(samples)), layout="constrained")
+    figure = Figure((1.8 + 1.15 * across, 1.15 * len(samples)), layout="constrained")
     grid = figure.subplots(len(samples), across, squeeze=False)
     for row, (name, each) in zip(grid, samples.items(), strict=True):
         for axes in row:
             axes.set(xticks=[], yticks=[], frame_on=False)
-        row[0].set_ylabel(name, rotation=0, ha="right", va="center")
+        row[0].set_ylabel(textwrap.fill(name, 22, max_lines=6), rotation=0, ha="right", va="center")
         panels = zip(row, each["images"], each["masks"], each["predicted"], strict=False)
         for axes, image, *masks in panels:
             axes.imshow(np.moveaxis(image, 0, 2), cmap="gray", vmin=0, vmax=255)

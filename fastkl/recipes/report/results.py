@@ -233,6 +233,8 @@ def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
             place = config.data, columns[run.folder.path]
             cells.setdefault(place, ResultCell([], False)).planned.append(run)
         title = f"Runs on {config.data} in {config.root}"
+        title += f", with {config.samples:,} samples" if config.samples else ""
+        title += ", tested on validation images" if config.validation else ""
         yield ResultTable("runs", title, "", cells, _OF_SINGLE_RUNS)
 
 
