@@ -124,7 +124,6 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None) -> Sites
     train, test = _splits(config, fingerprint, earlier_shape)
     if not len(test):
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
-    assert train.reader is not None
     task = _task_for(train, networks.normalisation(config.model))
     measures, test_measures = _measures(train), _measures(test)
     groups, test_groups = task.groups(measures, measures), task.groups(test_measures, measures)
@@ -147,6 +146,7 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None) -> Sites
         )
     train, test = _corrupted(train, parts, config, 0), _corrupted(test, test_parts, config, 1)
     logger.info("%d training and %d test images, at %d clients", len(train), len(test), len(names))
+    assert train.reader is not None
     return Sites(
         task,
         names,

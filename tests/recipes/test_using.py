@@ -179,15 +179,16 @@ def test_an_aligned_model_works_at_its_sites_and_at_a_new_one(method):
 
 
 def test_a_window_travels_with_the_model():
-    """The new scans have another range, which must not be stretched to fit."""
+    """A scan spans only part of it, and must not be stretched to fit."""
+    ramp = np.linspace(0, 900, 16, dtype=np.uint16).reshape(4, 4)
     for index in range(20):
         level = (1000, 1400)[index % 2] + index
-        save(Path(f"scans/{'ab'[index % 2]}/{index}.png"), np.full((4, 4), level, np.uint16))
+        save(Path(f"scans/{'ab'[index % 2]}/{index}.png"), ramp + level)
     settings = "--data=classes", "--root=scans", "--model=mlp", "--clients=1", "--evaluations=1"
     succeeds("train", *settings, "--window", "-1000,3000", "--epochs=1", "--out=run")
     predictor = fastkl.load_model("run")
     (found,) = predictor.predict("scans/a/0.png")
-    expected = predictor.probabilities(torch.full((1, 1, 4, 4), 0.5))
+    expected = predictor.probabilities(0.5 + torch.tensor(ramp[None, None]).float() / 4000)
     torch.testing.assert_close(found.probabilities, expected[0])
 
 
