@@ -223,11 +223,12 @@ def _with_classes(root: Path, folder: Path, site: str) -> list[ImageFile]:
 def _check_class_folders(folder: Path, classes: list[Path], entries: list[ImageFile]) -> None:
     """Looks for the signs that these folders are splits, sites or masks, and not classes."""
     names = sorted({entry.label for entry in entries})
-    if all(_LIKE_A_SPLIT.search(name.lower()) for name in names):
+    below = [{folded(each.name) for each in walking.folders(child)} for child in classes]
+    kinds = {found[1] for name in names if (found := _LIKE_A_SPLIT.search(name.lower()))}
+    if len(kinds) == len(names) and any(below):
         raise ValueError(
             f"{folder}: {abridged(names)} seem to be splits, not classes. Name them train and test"
         )
-    below = [{folded(each.name) for each in walking.folders(child)} for child in classes]
     for child, inner in zip(classes, below, strict=True):
         if "images" in inner and ("masks" in inner or walking.file_in(child, "labels.csv")):
             raise ValueError(f'{child} seems to be a site, not a class: that layout is "sites"')

@@ -27,6 +27,7 @@ def fill(root, paths):
         ("classes", "Training/a Training/b Testing/a", ["a", "b"], [0, 1]),
         ("classes", "train/Cat train/Dog test/cat test/DOG", ["Cat", "DOG"], [0, 1]),
         ("sites", "A/Benign A/Other B/benign B/other", ["Benign", "Other"], [0, 1, 0, 1]),
+        ("classes", "test_neg/p1 test_pos/p2", ["test_neg", "test_pos"], [0, 1]),
         ("classes", "a/patient1 a/patient2 b/patient3", ["a", "b"], [0, 0, 1]),
     ],
 )
