@@ -14,6 +14,8 @@ validation:
 nav:
   - Tutorials:
       - Getting started: index.md
+      - fine-tuning.md
+      - hospital.md
       - simulation.md
       - federated.md
   - Guides:

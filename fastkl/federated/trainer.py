@@ -23,7 +23,6 @@ from fastkl.snapshot import Snapshot
 from fastkl.tensors import flattened, persistent_buffers, real, unflattened
 
 Loss = Callable[[Any, Any], Tensor]
-like = unflattened  # The studies import it by this name.
 
 
 class Trainer:

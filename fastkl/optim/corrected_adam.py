@@ -46,9 +46,9 @@ class CorrectedAdam(GossipOptimizer):
         x ← x − (1 − β₁)·lr·(g/s + weight_decay·x) − β₁m − y/s − d
         send x
 
-    β₁ rises from 0 while m builds up, so the first steps have their full length. The transfer
-    overlaps the next forward and backward pass. It needs a fixed undirected graph, and refuses a
-    peer with `on_failure="continue"`.
+    β₁ starts low while m builds up, so at rates up to 0.001 the first steps have their full
+    length. The transfer overlaps the next forward and backward pass. It needs a fixed undirected
+    graph, and refuses a peer with `on_failure="continue"`.
 
     Args:
         {params}

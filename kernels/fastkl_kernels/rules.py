@@ -18,6 +18,9 @@ from fastkl_kernels.scalars import Scalars
 Block: TypeAlias = tl.tensor
 Many: TypeAlias = tl.tuple
 
+LONGEST_OWN_STEP = tl.constexpr(1e-3)
+"""As in `fastkl.ops.reference_rules`."""
+
 
 class Update(NamedTuple):
     """What a rule returns. The driver stores `message` and `moment` only where they are sent."""
@@ -250,7 +253,11 @@ corrected_bank_terms = corrected_step_terms
 @triton.jit
 def _own_share(s: Scalars) -> Block:
     built_up = bias(s.log_build_up, s.steps_before)
-    return divide(s.one_minus_beta1, s.one_minus_beta1 + s.beta1 * built_up)
+    share = divide(s.one_minus_beta1, s.one_minus_beta1 + s.beta1 * built_up)
+    longest = tl.full((), LONGEST_OWN_STEP, share.dtype)
+    if share * s.lr > longest:
+        share = tl.maximum(s.one_minus_beta1, divide(longest, s.lr))
+    return share
 
 
 @triton.jit

@@ -18,10 +18,17 @@ def test_a_short_run_moves_at_the_learning_rate_whatever_the_gradients_size(
 ):
     clients = Vectors(name, ring(4), 3, dtype=torch.float32, gossip_every=gossip_every)
     for _ in range(21):
-        clients.step(torch.full((4, 3), size), lr=0.01)
+        clients.step(torch.full((4, 3), size), lr=0.001)
     updates = 21 // gossip_every if name == "relay" else 21
-    assert (-clients.x / (0.01 * updates)).min() > 0.75
-    assert (-clients.x / (0.01 * updates)).max() < 1.001
+    assert (-clients.x / (0.001 * updates)).min() > 0.75
+    assert (-clients.x / (0.001 * updates)).max() < 1.001
+
+
+@pytest.mark.parametrize(("lr", "length"), [(5e-4, 5e-4), (2e-3, 1e-3), (0.1, 1e-2)])
+def test_corrected_adams_first_step_is_bounded_at_a_high_rate(lr, length):
+    clients = Vectors("corrected", ring(2), 1, lr=lr)
+    clients.step(torch.ones(2, 1).double())
+    assert clients.x.flatten().tolist() == pytest.approx([-length] * 2)
 
 
 @pytest.mark.parametrize("name", ADAMS)

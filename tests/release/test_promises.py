@@ -17,8 +17,8 @@ FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 # Format 1's CorrectedAdam took two passes. These are its checkpoint's weights after two more steps
 # of today's rule.
 ONE_PASS_WEIGHTS = [
-    *(-0.009969154, 0.9791295, 1.989503, 2.979829, 3.983895, 4.98385),
-    *(-0.005760822, 0.9788882, 1.993348, 2.979853, 3.986091, 4.986458),
+    *(-0.001164774, 0.9948876, 1.998689, 2.995024, 3.99495, 4.995012),
+    *(-0.002456472, 0.9947233, 1.997396, 2.994862, 3.995049, 4.995144),
 ]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastkl.federated import SCAFFOLD, FedAvg, Method, RoundContext, ServerContext
-from fastkl.federated.trainer import flattened, like
+from fastkl.tensors import flattened, unflattened
 
 
 class LocalMethod(NamedTuple):
@@ -50,7 +50,7 @@ class Averaging:
         self._method, self._local_steps = local.method, local.local_steps
         self._optimizers, self._shares = optimizers, torch.tensor(sizes) / sum(sizes)
         self._params: list[list[Tensor]] = [each.param_groups[0]["params"] for each in optimizers]
-        self._split = partial(like, tensors=self._params[0])
+        self._split = partial(unflattened, tensors=self._params[0])
         self._start = flattened(self._params[0], torch.float32)
         self._memories: list[dict[str, Any]] = [{} for _ in optimizers]
         self._server = ServerContext(0, self._start, self._split, 1.0, 1.0, 0, {}, {})

@@ -17,8 +17,8 @@ from fastkl.recipes.studies.real_training import POOLED, RELAYED, BatchNorm
 SEARCH_SIZE = 3
 
 
-class Plan(NamedTuple):
-    """A task's table."""
+class TaskTable(NamedTuple):
+    """What a task is run with."""
 
     task: Callable[[Path], real_tasks.StudyTask]
     steps: int
@@ -28,15 +28,15 @@ class Plan(NamedTuple):
     """Where each search starts. Without any, every optimizer has its default."""
 
 
-PLANS = {
-    "fine-tuning": Plan(
+TABLES = {
+    "fine-tuning": TaskTable(
         real_tasks.FineTuning,
         150,
         [(method, "frozen") for method in real_training.OPTIMIZERS],
         {POOLED: 5e-4, "CorrectedAdam": 5e-4, "KLAdam": 2.5e-4},
     ),
-    "lora": Plan(real_tasks.LoRA, 40, [(m, "live") for m in real_training.OPTIMIZERS], {}),
-    "batchnorm": Plan(
+    "lora": TaskTable(real_tasks.LoRA, 40, [(m, "live") for m in real_training.OPTIMIZERS], {}),
+    "batchnorm": TaskTable(
         real_tasks.FromScratch,
         1500,
         [(POOLED, "live"), (RELAYED, "frozen halfway"), (RELAYED, "live")],
@@ -61,7 +61,7 @@ class RealResults:
 
     def __init__(self, data: Path, folder: Path, device: torch.device) -> None:
         self._folder, self._device = folder, device
-        self._task = functools.cache(lambda name: PLANS[name].task(data))
+        self._task = functools.cache(lambda name: TABLES[name].task(data))
 
     def __call__(self, run: RealRun) -> saved.Result:
         return saved.result(self._folder, run, lambda: self._train(run))
@@ -70,7 +70,7 @@ class RealResults:
         task = self._task(run.task)
         model = real_training.start(task, run.seed, self._device)
         score = functools.partial(real_training.score, task)
-        before = {} if PLANS[run.task].first_lr else {"before": score(model, task.test)}
+        before = {} if TABLES[run.task].first_lr else {"before": score(model, task.test)}
         try:
             model = real_training.train(task, model, *run[1:])
         except DivergenceError:
@@ -86,28 +86,28 @@ def tables(
     steps: int | None,
 ) -> Iterator[str]:
     """Each task's table, in Markdown."""
-    for name in [checks.choice("task", name, PLANS) for name in tasks or PLANS]:
-        plan = PLANS[name]
-        first = RealRun(name, *plan.rows[0], None, 0, steps or plan.steps)
+    for name in [checks.choice("task", name, TABLES) for name in tasks or TABLES]:
+        spec = TABLES[name]
+        first = RealRun(name, *spec.rows[0], None, 0, steps or spec.steps)
         rows = [
             _row(result_of, first._replace(method=method, batchnorm=batchnorm), seeds)
-            for method, batchnorm in plan.rows
+            for method, batchnorm in spec.rows
         ]
         yield f"### {name}\n\n{table([list(rows[0]), *([*row.values()] for row in rows)])}\n"
 
 
 def _row(result_of: Callable[[RealRun], saved.Result], run: RealRun, seeds: int) -> dict[str, str]:
-    plan = PLANS[run.task]
-    if not plan.first_lr:
+    spec = TABLES[run.task]
+    if not spec.first_lr:
         results = [result_of(run._replace(seed=seed)) for seed in range(seeds)]
         losses = {"Loss before": "before", "Loss after": "test"}
         return {"Method": run.method} | {k: _spread(results, v, 3) for k, v in losses.items()}
     tuned = run
     if run.method == RELAYED:
-        tuned = run._replace(method=POOLED, batchnorm=plan.rows[0][1])
+        tuned = run._replace(method=POOLED, batchnorm=spec.rows[0][1])
     scores = search.search(
         lambda lr: result_of(tuned._replace(lr=lr))["validation"],
-        plan.first_lr[tuned.method],
+        spec.first_lr[tuned.method],
         SEARCH_SIZE,
     )
     lr = search.best(scores)
