@@ -1,6 +1,5 @@
 """A run without a server: gossip, or one client with all the data."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 import fastkl
 from fastkl.comm import DivergenceError, launched_with_peers
+from fastkl.copying import copy_model
 from fastkl.recipes import augmentation, footprint, methods, networks, schedule, scoring
 from fastkl.recipes.batches import Batch, Batches, BatchSource
 from fastkl.recipes.job import Job, TrainingResult, rank
@@ -34,7 +34,7 @@ class GossipTraining:
         self._distributed = launched_with_peers()
         # With more ranks than clients, connect() says so.
         own = [min(rank(), len(parts) - 1)] if self._distributed else list(range(len(parts)))
-        self.models = [copy.deepcopy(job.model) for _ in own]
+        self.models = [copy_model(job.model) for _ in own]
         batches = self._batches(own)
         # Before connecting: no other thread may use the GPU while a CUDA graph is recorded.
         backward = self._backward(batches)

@@ -1,10 +1,11 @@
 """Decides whether a user's model can run channels-last, in which convolutions are faster."""
 
-import copy
 import logging
 
 import torch
 from torch import Tensor, nn
+
+from fastkl.copying import copy_model
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ def runs_channels_last(model: nn.Module, shape: tuple[int, ...], device: torch.d
     """Tries a copy, since code such as `.view()` on a convolution's output needs torch's order."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
-            _try_channels_last(copy.deepcopy(model), torch.randn(2, *shape).to(device))
+            _try_channels_last(copy_model(model), torch.randn(2, *shape).to(device))
         except Exception as error:  # A user's code may raise anything.
             logger.info("the model is not made channels-last: %s", error)
             return False

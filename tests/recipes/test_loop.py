@@ -317,7 +317,7 @@ def test_compiled_mixed_precision_is_near_float32(device):
     batch = random_batches(device)
     expected = torch.stack(
         [F.cross_entropy(m(x), y) for m, (x, y) in zip(models, batch, strict=True)]
-    )
+    ).detach()
     found = compiled.CompiledClients(
         models, F.cross_entropy, batch, autocast=torch.bfloat16, cuda_graph=device == "cuda"
     ).backward(batch)
