@@ -11,7 +11,8 @@ from benchmarks import one_client, timing
 from benchmarks.one_client import Case
 from fastkl.ops.step import tuning
 
-CASES = Case("KLAdam", degree=0), Case("KLAdam"), Case("CorrectedAdam")
+# At ResNet-50's size, a fast GPU waits for the host whatever the block size.
+CASES = Case("KLAdam", "240M", 0), Case("KLAdam", "240M"), Case("CorrectedAdam", "240M")
 
 
 def seconds(blocks, device):

@@ -12,7 +12,7 @@ from fastkl.recipes.studies.training import StudyRun, logits
 TEMPERATURES = 0.01, 0.1, 1.0
 DRAWS = 16
 BINS = 15
-# What the accuracy study chose for KLAdam on the 8-ring.
+# KLAdam's best on the 8-ring.
 LEARNING_RATES = {"cifar100": 0.014, "fashion-mnist": 0.01}
 
 
@@ -21,7 +21,7 @@ def markdown(dataset: str, splits: Splits, steps: int) -> str:
     per_seed = []
     for seed in SEEDS:
         make_model, lr = model_for(dataset, splits), LEARNING_RATES[dataset]
-        run = StudyRun("KLAdam", SCENARIOS["8-ring"], make_model, splits.train, lr, seed)
+        run = StudyRun("KLAdam-prior", SCENARIOS["8-ring"], make_model, splits.train, lr, seed)
         if sum(1 for _ in run.train(steps)) < steps:
             raise DivergenceError(f"KLAdam diverged on {dataset} with seed {seed}")
         predictions = [logits(run.models[0], splits.test).softmax(1)]

@@ -31,6 +31,7 @@ CENTRALIZED: dict[str, Callable[..., torch.optim.Optimizer]] = {
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "RelayAdam-8bit": ("RelayAdam", {"message_bits": 8}),
     "RelayAdam-4bit": ("RelayAdam", {"message_bits": 4}),
+    "KLAdam-prior": ("KLAdam", {"prior_precision": 1.0}),
 }
 
 
