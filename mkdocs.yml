@@ -25,6 +25,7 @@ nav:
       - checkpoints.md
       - data.md
       - command-line.md
+      - using.md
       - extending.md
   - Results:
       - results.md

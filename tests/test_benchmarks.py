@@ -48,9 +48,9 @@ def test_a_torch_rule_takes_the_kernels_step(rule, foreach):
     ("case", "vectors"),
     [
         (Case("KLAdam", degree=0), 7),
-        (Case("KLAdam means only"), 10),
-        (Case("KLAdam"), 13),
-        (Case("CorrectedAdam"), 17),
+        (Case("KLAdam means only"), 11),
+        (Case("KLAdam"), 14),
+        (Case("CorrectedAdam"), 18),
     ],
 )
 def test_the_traffic_by_hand(case, vectors):

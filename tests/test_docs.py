@@ -3,6 +3,8 @@ import shlex
 from pathlib import Path
 
 import pytest
+import timm
+import torch
 
 from fastkl.recipes.evaluation import Comparison, Evaluation
 from fastkl.recipes.folder import RunFolder
@@ -16,6 +18,8 @@ TUTORIAL = ROOT / "docs" / "index.md"
 """Its blocks make one script. On the other pages, each block stands alone."""
 HOSPITAL = ROOT / "docs" / "hospital.md"
 """Its code and its commands run in turn."""
+FINE_TUNING = ROOT / "docs" / "fine-tuning.md"
+"""Its blocks make one script too."""
 
 
 def blocks(page, language):
@@ -33,7 +37,7 @@ def commands(page):
         pytest.param(code, id=page.name)
         for page in PAGES
         for code in blocks(page, "python")
-        if page not in (TUTORIAL, HOSPITAL)
+        if page not in (TUTORIAL, HOSPITAL, FINE_TUNING)
     ],
 )
 def test_an_example_trains_or_checks_itself(code, tmp_path, monkeypatch):
@@ -74,6 +78,25 @@ def test_the_tutorial_reaches_the_accuracy_that_it_promises(tmp_path, monkeypatc
     assert accuracy(names["alone"]) < 0.5
     assert min(accuracy(names["shared"]), accuracy(names["served"])) > 0.9
     assert (tmp_path / "digits.pt").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*BatchNorm")
+def test_the_fine_tuning_tutorial_trains_with_fixed_statistics(tmp_path, monkeypatch):
+    """For a few steps, with a tiny network and generated images."""
+    monkeypatch.chdir(tmp_path)
+    for split in ("train", "test"):
+        write_classes(tmp_path / "data" / "cifar10" / split, list("abcd"), 6)
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda _, pretrained, **kw: create("test_resnet", **kw)
+    )
+    exec("".join(blocks(FINE_TUNING, "python")).replace("STEPS = 150", "STEPS = 3"), names := {})
+    start, shared = names["start"], names["shared"]
+    assert not torch.equal(shared.conv1.weight, start.conv1.weight)
+    assert torch.equal(shared.bn1.running_mean, start.bn1.running_mean)
+    names["freeze_halfway"](1, [start])
+    assert not start.train().bn1.training
+    assert not names["model"].train()[1].training
 
 
 def test_the_hospitals_gain_by_joining_and_their_model_works_elsewhere(tmp_path, monkeypatch):
