@@ -7,9 +7,6 @@
 
 namespace fastkl::FASTKL_ISA {
 
-// As in fastkl/ops/step/reference_rules.py.
-constexpr double kLongestOwnStep = 1e-3;
-
 template <class T>
 struct Scalars {
   bool has_grad;  // whether this step has a gradient for the parameter
@@ -39,7 +36,7 @@ struct Scalars {
   static double corrected_share(const GroupScalars& s, double t) {
     const double share = 1 - s.beta1;
     const double unbiased = share / (share + s.beta1 * bias(1 - s.rate * share, s.spread * t));
-    return unbiased * s.lr <= kLongestOwnStep ? unbiased : std::fmax(share, kLongestOwnStep / s.lr);
+    return std::fmin(unbiased, std::fmax(share, s.longest_own_step / std::fmax(s.lr, 1e-30)));
   }
   static double bias(double beta, double t) { return 1 - std::pow(beta, t); }
   static double unbias(double beta, double t) { return t > 0 ? 1 / bias(beta, t) : 0; }

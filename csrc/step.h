@@ -35,6 +35,7 @@ struct Addresses {
 struct GroupScalars {
   double lr, beta1, beta2, eps, weight_decay, grad_scale, prior, samples;
   double mixing, correction, retention, acceleration, persistence, rate, spread, fresh_moments;
+  double longest_own_step;
 };
 
 struct Neighbour {

@@ -92,7 +92,7 @@ def test_the_fine_tuning_tutorial_trains_with_fixed_statistics(tmp_path, monkeyp
     )
     exec("".join(blocks(FINE_TUNING, "python")).replace("STEPS = 150", "STEPS = 3"), names := {})
     start, shared = names["start"], names["shared"]
-    assert not torch.equal(shared.conv1.weight, start.conv1.weight)
+    assert not torch.equal(shared.conv1[0].weight, start.conv1[0].weight)
     assert torch.equal(shared.bn1.running_mean, start.bn1.running_mean)
     names["freeze_halfway"](1, [start])
     assert not start.train().bn1.training

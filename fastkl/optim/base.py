@@ -157,9 +157,9 @@ class GossipOptimizer(torch.optim.Optimizer):
         """What all clients, and a checkpoint, must have in common."""
         return {}
 
-    def _options_left_to_checkpoint(self) -> tuple[str, ...]:
-        """Those of `_rule_options` that take a checkpoint's value. Each is a positive attribute."""
-        return ()
+    def _options_left_to_checkpoint(self) -> dict[str, float]:
+        """Attributes in `_rule_options` that a checkpoint sets, and what it means without one."""
+        return {}
 
     def _phases_of_step(self, communicates: bool) -> Sequence[Phase]:
         if communicates:

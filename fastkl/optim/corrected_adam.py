@@ -102,6 +102,8 @@ class CorrectedAdam(GossipOptimizer):
         )  # fmt: skip
         self.precision_every = checks.integer("precision_every", precision_every)
         self.constants = stability.Constants()
+        # AdamW's default rate. Longer first steps pull skewed clients too far apart.
+        self.longest_own_step = 1e-3
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(
             params, defaults, peer, backend, maximize=maximize, weighting=weighting,
@@ -140,7 +142,10 @@ class CorrectedAdam(GossipOptimizer):
         return beta2 ** (self.precision_every * self.gossip_every / 2)
 
     def _rule_options(self) -> dict[str, Any]:
-        return {"precision_every": self.precision_every}
+        return {"precision_every": self.precision_every, "longest_own_step": self.longest_own_step}
+
+    def _options_left_to_checkpoint(self) -> dict[str, float]:
+        return {"longest_own_step": 0.0}
 
     def _phases_of_step(self, communicates: bool) -> Sequence[Phase]:
         if communicates or self._gossip is None:
@@ -169,4 +174,5 @@ class CorrectedAdam(GossipOptimizer):
             rate=c.rate,
             spread=1.0 if self.peer is None else 1 / self.gossip_every,
             fresh_moments=self._gossip is not None and self._gossip.last_round_had_moment,
+            longest_own_step=self.longest_own_step,
         )

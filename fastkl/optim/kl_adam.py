@@ -217,8 +217,8 @@ class KLAdam(GossipOptimizer):
         names = "geometry", "prior_precision", "precision_every", "mixing"
         return {name: getattr(self, name) for name in names}
 
-    def _options_left_to_checkpoint(self) -> tuple[str, ...]:
-        return ("prior_precision",) if self._prior_is_default else ()
+    def _options_left_to_checkpoint(self) -> dict[str, float]:
+        return {"prior_precision": 1.0} if self._prior_is_default else {}
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
         return gossip.moment_is_due(self.precision_every)

@@ -19,8 +19,8 @@ class OptimizerChoice(NamedTuple):
 
 DECENTRALIZED = {
     "RelayAdam": OptimizerChoice(fastkl.RelayAdam, 0.002, 0.0005),
-    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.002, 0.002),
-    "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01, 0.0005),
+    "CorrectedAdam": OptimizerChoice(fastkl.CorrectedAdam, 0.002, 0.001),
+    "KLAdam": OptimizerChoice(fastkl.KLAdam, 0.01, 0.001),
     "KLAdam-natural": OptimizerChoice(partial(fastkl.KLAdam, geometry="natural"), 0.01, 0.0005),
     "EuclideanAdam": OptimizerChoice(fastkl.EuclideanAdam, 0.005, 0.0005),
     "QGM": OptimizerChoice(fastkl.QGM, 0.05, 0.005),

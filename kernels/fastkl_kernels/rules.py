@@ -18,9 +18,6 @@ from fastkl_kernels.scalars import Scalars
 Block: TypeAlias = tl.tensor
 Many: TypeAlias = tl.tuple
 
-LONGEST_OWN_STEP = tl.constexpr(1e-3)
-"""As in `fastkl.ops.reference_rules`."""
-
 
 class Update(NamedTuple):
     """What a rule returns. The driver stores `message` and `moment` only where they are sent."""
@@ -254,10 +251,8 @@ corrected_bank_terms = corrected_step_terms
 def _own_share(s: Scalars) -> Block:
     built_up = bias(s.log_build_up, s.steps_before)
     share = divide(s.one_minus_beta1, s.one_minus_beta1 + s.beta1 * built_up)
-    longest = tl.full((), LONGEST_OWN_STEP, share.dtype)
-    if share * s.lr > longest:
-        share = tl.maximum(s.one_minus_beta1, divide(longest, s.lr))
-    return share
+    most = divide(s.longest_own_step, tl.maximum(s.lr, 1e-30))
+    return tl.minimum(share, tl.maximum(s.one_minus_beta1, most))
 
 
 @triton.jit

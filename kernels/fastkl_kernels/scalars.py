@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fastkl_kernels.arithmetic import divide
 
-COLUMNS = tl.constexpr(23)
+COLUMNS = tl.constexpr(24)
 """Those of `fastkl.ops.GroupScalars`, then those that `extend` adds."""
 
 
@@ -32,6 +32,7 @@ class Scalars(NamedTuple):
     rate: tl.tensor
     spread: tl.tensor
     fresh_moments: tl.tensor
+    longest_own_step: tl.tensor
     one_minus_beta1: tl.tensor
     one_minus_beta2: tl.tensor
     log_beta1: tl.tensor
@@ -46,7 +47,7 @@ class Scalars(NamedTuple):
 
 def extend(scalars: Sequence[float]) -> list[float]:
     """Adds what would lose precision in float32, or cost each thread a division."""
-    _, beta1, beta2, _, _, _, prior, samples, *_, rate, spread, _ = scalars
+    _, beta1, beta2, _, _, _, prior, samples, *_, rate, spread, _, _ = scalars
     logs = [math.log(beta) if beta else -1e4 for beta in (beta1, beta2)]
     log_build_up = spread * math.log1p(-rate * (1 - beta1))
     return [*scalars, 1 - beta1, 1 - beta2, *logs, prior / samples, 1 / samples, log_build_up]
@@ -76,5 +77,5 @@ def load_scalars(
         tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9), tl.load(at + 10),
         tl.load(at + 11), tl.load(at + 12), tl.load(at + 13), tl.load(at + 14), tl.load(at + 15),
         tl.load(at + 16), tl.load(at + 17), tl.load(at + 18), tl.load(at + 19), tl.load(at + 20),
-        tl.load(at + 21), tl.load(at + 22), has_grad, steps_before, steps_after,
+        tl.load(at + 21), tl.load(at + 22), tl.load(at + 23), has_grad, steps_before, steps_after,
     )  # fmt: skip

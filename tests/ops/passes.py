@@ -115,6 +115,7 @@ def random_pass(phase, seed, dtypes, degree, device="cpu", shapes=None, moments=
             rng.choice([0.0, 0.01, 0.1]), rng.choice([0.0, 0.9]), rng.choice([0.9, 0.999]), 1e-3,
             rng.choice([0.0, 0.1]), rng.choice([1.0, -0.7]), 0.5, 3.0,
             0.3, 0.45, 0.999, 1.1, 0.6, 0.2, rng.choice([1.0, 0.25]), rng.choice([0.0, 1.0]),
+            (0.0, 0.004, 1.0)[seed % 3],
         )
         for _ in range(2)
     ]  # fmt: skip

@@ -87,10 +87,11 @@ def test_lightning_clips_under_mixed_precision(precision):
     class Site(lightning.LightningModule):
         def __init__(self, rule):
             super().__init__()
-            self.net, self.rule = small_model(), rule
+            self.net, self.rule = small_model()[0], rule
 
         def training_step(self, batch):
-            return (self.net(batch).float() - 1).square().mean()
+            # Linear in the weights, so that 16-bit rounding treats both optimizers alike.
+            return self.net(batch).float().mean()
 
         def configure_optimizers(self):
             # With so large an eps, a step's length shows whether its gradient was clipped.

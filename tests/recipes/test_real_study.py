@@ -43,7 +43,7 @@ def test_statistics_are_updated_until_they_are_frozen(batchnorm, updates, monkey
     start = real_training.start(task, 0, torch.device("cpu"))
     model = real_training.train(task, start, "KLAdam", batchnorm, 1e-3, 0, 4)
     assert model.bn1.num_batches_tracked == updates
-    assert not torch.equal(model.conv1.weight, start.conv1.weight)
+    assert not torch.equal(model.conv1[0].weight, start.conv1[0].weight)
 
 
 def test_every_rule_moves_lora_adapters_at_its_defaults(monkeypatch, tmp_path):

@@ -31,6 +31,8 @@ class GroupScalars(NamedTuple):
     spread: float = 1.0
     fresh_moments: float = 0.0
     """1 if the messages to mix brought new second moments, and 0 if they hold older ones."""
+    longest_own_step: float = 0.0
+    """How far the bias correction may raise (1 − β₁)·lr. With 0 there is no correction."""
 
 
 class NeighbourMessage(NamedTuple):

@@ -11,9 +11,6 @@ from fastkl.ops.step.phase import RuleContext
 
 State = tuple[Tensor, ...]
 
-LONGEST_OWN_STEP = 1e-3
-"""AdamW's default rate. A quicker start for CorrectedAdam pulls skewed clients too far apart."""
-
 
 def _moments(c: RuleContext) -> list[tuple[float, Tensor, Tensor]]:
     return [(w, main, moment) for w, main, moment in c.neighbours if moment is not None]
@@ -130,10 +127,8 @@ def _momentum(c: RuleContext) -> float:
     """CorrectedAdam's β₁. It starts at 0, so that a step has its full length while m builds up."""
     s = c.scalars
     missing = s.beta1 * (1 - s.rate * (1 - s.beta1)) ** (s.spread * c.steps)
-    share = (1 - s.beta1) / (1 - missing)
-    return (
-        min(s.beta1, 1 - LONGEST_OWN_STEP / c.lr) if share * c.lr > LONGEST_OWN_STEP else 1 - share
-    )
+    most = max(1 - s.beta1, s.longest_own_step / max(c.lr, 1e-30))
+    return 1 - min((1 - s.beta1) / (1 - missing), most)
 
 
 def _own_step(c: RuleContext, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

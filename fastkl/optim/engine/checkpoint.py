@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastkl import checks
 from fastkl.messages import MessageFormat
 from fastkl.ops import ParamSet
 from fastkl.optim.engine import torch_flags
@@ -41,8 +40,8 @@ class Owner(NamedTuple):
     rounds: Rounds | None
     message_dtype: torch.dtype
     sent_names: Sequence[str]
-    open_options: Sequence[str]
-    """Those in `run_config` that take the checkpoint's value, and need not match it."""
+    open_options: Mapping[str, float]
+    """Those in `run_config` that take the checkpoint's value, or this one if it has none."""
 
     def outbox_for(self, members: frozenset[int]) -> Outbox:
         layout = self.params.layout.only(members)
@@ -133,10 +132,7 @@ def unpack(packed: Any, owner: Owner) -> Unpacked:
     state = FlatState(owner.state_names, params, params.trainable, by_param)
     if "network" not in facts:
         return Unpacked(groups, state, ResumeState(), {}, foreign)
-    options = {
-        name: checks.positive(f"the checkpoint's {name}", facts["network"].get(name))
-        for name in owner.open_options
-    }
+    options = {name: float(facts["network"].get(name, v)) for name, v in owner.open_options.items()}
     return Unpacked(groups, state, _resume_state(facts, entries, owner, required), options, foreign)
 
 

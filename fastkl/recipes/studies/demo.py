@@ -18,7 +18,7 @@ from fastkl.recipes.studies.training import Scenario, StudyRun, accuracy
 # RelayAdam takes the centralized step, and so its rate.
 LEARNING_RATES = {
     "RelayAdam": 0.03,
-    "KLAdam": 0.1,
+    "KLAdam": 0.03,
     "EuclideanAdam": 0.03,
     "CorrectedAdam": 0.1,
     "CentralizedAdam": 0.03,
