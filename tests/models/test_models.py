@@ -4,7 +4,7 @@ from torch import nn
 
 import fastkl
 from fastkl import models
-from fastkl.recipes.task import Classification, Segmentation
+from fastkl.recipes.task import BinarySegmentation, Classification
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_one_real_step_of_the_papers_networks(build, classes, millions):
         torch.randn(2, 3, 32, 32),
     )
     targets = torch.tensor([3, 7]) if classes else (images[:, :1] > 0).float()
-    task = Classification(tuple(map(str, range(classes)))) if classes else Segmentation(())
+    task = Classification(tuple(map(str, range(classes)))) if classes else BinarySegmentation()
     before = task.loss(model(images), targets)
     before.backward()
     optimizer.step()
