@@ -157,7 +157,7 @@ class CorrectedAdam(GossipOptimizer):
 
     def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
         lr, beta1, beta2, eps, weight_decay, grad_scale, *_ = super()._scalars(group)
-        c = self.constants
+        c, spread = self.constants, 1.0 if self.peer is None else 1 / self.gossip_every
         return GroupScalars(
             lr,
             beta1,
@@ -172,7 +172,7 @@ class CorrectedAdam(GossipOptimizer):
             acceleration=c.acceleration,
             persistence=c.persistence,
             rate=c.rate,
-            spread=1.0 if self.peer is None else 1 / self.gossip_every,
+            spread=spread,
             fresh_moments=self._gossip is not None and self._gossip.last_round_had_moment,
-            longest_own_step=self.longest_own_step,
+            longest_own_step=spread * self.longest_own_step,
         )

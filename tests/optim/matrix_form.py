@@ -21,7 +21,7 @@ def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, ever
         v = np.maximum(0.99 * v + 0.01 * g**2, rho * v - 1e4 * g**2)
         s = np.sqrt(v / (1 - 0.99**t)) + 1e-8
         share = 0.1 / (1 - 0.9 * (1 - 0.1 * a) ** ((t - 1) / local))
-        share = min(share, max(0.1, 0.001 / lr))
+        share = min(share, max(0.1, 0.001 / (local * lr)))
         bank = bank + share * lr * (g / s + weight_decay * x)
         x = h = x - (1 - share) * m / local
         if t % local:

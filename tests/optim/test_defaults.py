@@ -18,10 +18,10 @@ def test_a_short_run_moves_at_the_learning_rate_whatever_the_gradients_size(
 ):
     clients = Vectors(name, ring(4), 3, dtype=torch.float32, gossip_every=gossip_every)
     for _ in range(21):
-        clients.step(torch.full((4, 3), size), lr=0.001)
+        clients.step(torch.full((4, 3), size), lr=3e-4)
     updates = 21 // gossip_every if name == "relay" else 21
-    assert (-clients.x / (0.001 * updates)).min() > 0.75
-    assert (-clients.x / (0.001 * updates)).max() < 1.001
+    assert (-clients.x / (3e-4 * updates)).min() > 0.75
+    assert (-clients.x / (3e-4 * updates)).max() < 1.001
 
 
 @pytest.mark.parametrize(("lr", "length"), [(5e-4, 5e-4), (2e-3, 1e-3), (0.1, 1e-2)])
