@@ -40,11 +40,11 @@ class ImageFile(NamedTuple):
 FilesBySplit = dict[str, list[ImageFile]]
 
 
-def of_layout(layout: str, root: Path) -> FilesBySplit:
+def of_layout(layout: str, root: Path, site: str = "") -> FilesBySplit:
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder {root}")
     if layout != "sites":
-        return _of_site(root, root, "", layout)
+        return _of_site(root, root, site, layout)
     sites = walking.folders(root)
     if not sites or subfolder(root, *TRAIN_NAMES, "images"):
         raise FileNotFoundError(
@@ -91,7 +91,11 @@ def _of_site(root: Path, folder: Path, site: str, layout: str | None) -> FilesBy
             raise ValueError(f"{folder}: a split column contradicts the folders train and test")
         splits = {"train": _joined(parts.values()), "test": _joined(tested.values())}
     else:
-        splits = _split(parts[""]) if "" in parts else _as_given(parts, train or folder)
+        # The names choose the split, and below a folder of sites they begin with the site's.
+        prefix = f"{site}/" if site and folder == root else ""
+        splits = (
+            _split(parts[""], prefix) if "" in parts else _as_given(parts, train or folder, prefix)
+        )
     patients = [{entry.patient for entry in entries} - {""} for entries in splits.values()]
     if both := sorted(patients[0] & patients[1]):
         raise ValueError(f"{folder}: the patients {abridged(both)} are in both train and test")
@@ -102,10 +106,10 @@ def _joined(parts: Iterable[list[ImageFile]]) -> list[ImageFile]:
     return sorted((entry for part in parts for entry in part), key=lambda entry: entry.name)
 
 
-def _split(entries: list[ImageFile]) -> FilesBySplit:
+def _split(entries: list[ImageFile], prefix: str) -> FilesBySplit:
     entries = _joined([entries])
     held = splitting.test_positions(
-        [entry.name for entry in entries],
+        [prefix + entry.name for entry in entries],
         [sys.intern(folded(entry.label)) for entry in entries],
         [entry.patient for entry in entries],
     )
@@ -115,13 +119,13 @@ def _split(entries: list[ImageFile]) -> FilesBySplit:
     }
 
 
-def _as_given(parts: FilesBySplit, folder: Path) -> FilesBySplit:
+def _as_given(parts: FilesBySplit, folder: Path, prefix: str) -> FilesBySplit:
     """By the split column. Like a folder called train, rows that all say train are split."""
     train = _joined(parts.pop(name, []) for name in TRAIN_NAMES)
     test = next((parts.pop(name) for name in TEST_NAMES if name in parts), None)
     if parts:
         warnings.warn(f"{folder}: the split {abridged(list(parts))} is left out", stacklevel=2)
-    return {"train": train, "test": _joined([test])} if test else _split(train)
+    return {"train": train, "test": _joined([test])} if test else _split(train, prefix)
 
 
 def _of_folder(root: Path, folder: Path, site: str, layout: str) -> FilesBySplit:

@@ -202,4 +202,5 @@ def _load(
     layout, folder = locate(source, root)
     if layout is None:
         return [standard.from_torchvision(source, folder, split, options) for split in splits]
-    return folders.read(folder.absolute(), listing.of_layout(layout, folder), splits, options)
+    listed = listing.of_layout(layout, folder, options.site)
+    return folders.read(folder.absolute(), listed, splits, options)

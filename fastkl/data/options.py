@@ -27,6 +27,8 @@ class LoadOptions:
     validation: bool = False
     strict: bool = False
     """Whether data that a model can't learn from is refused."""
+    site: str = ""
+    """The root is the folder of this one site, and is split as it would be among other sites."""
 
     def __post_init__(self) -> None:
         if self.size is not None and checks.integer("size", self.size) > _LARGEST_SIDE:

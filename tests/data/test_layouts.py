@@ -145,3 +145,21 @@ def test_the_options_apply_to_torchvisions_files(standard_data):
     assert (len(whole), some.labels.tolist()) == (250, (9 - labels).tolist())
     assert torch.equal(some.pixels, pixels.expand(9, 3, 28, 28))
     assert len({data.fingerprint(name, standard_data) for name in ("mnist", "cifar10")}) == 2
+
+
+@pytest.mark.parametrize("table", [None, "file,label", "file,label,patient"])
+def test_a_site_alone_is_split_as_it_is_among_the_others(table, tmp_path):
+    for site in ("east", "north"):
+        rows = [(f"{n}.png", "ab"[n % 2], f"p{n // 4}") for n in range(40)]
+        for file, label, _ in rows:
+            folder = "images" if table else label
+            save(tmp_path / site / folder / file, np.zeros((2, 2), np.uint8))
+        if table:
+            lines = [",".join(row[: table.count(",") + 1]) for row in rows]
+            (tmp_path / site / "labels.csv").write_text("\n".join([table, *lines]))
+    together = load_splits("sites", tmp_path, ("train", "test"))
+    alone = load_splits("classes", tmp_path / "north", ("train", "test"), site="north")
+    for all_sites, own in zip(together, alone, strict=True):
+        north = all_sites.take((all_sites.sites == 1).nonzero().flatten())
+        assert [f"north/{name}" for name in own.names] == north.names
+        assert own.patients == north.patients
