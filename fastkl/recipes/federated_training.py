@@ -25,9 +25,12 @@ _VALUES_AT_ONCE = 1 << 25
 
 
 class FederatedTraining:
-    """A Federation, driven as `train` drives any run. It resumes from `folder`."""
+    """A Federation, driven as `train` drives any run. It resumes from `folder`.
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    `options` are further arguments of the Federation.
+    """
+
+    def __init__(self, job: Job, folder: Path, **options: Any) -> None:
         config, self._sites = job.config, job.sites
         self._baseline = config.is_baseline
         self._federation = federated.Federation(
@@ -47,6 +50,7 @@ class FederatedTraining:
             folder=folder,
             autocast=job.autocast,
             seed=config.seed,
+            **options,
         )
         self.steps, self.done = config.rounds, self._federation.rounds_done
         self._loss: float | None = None
@@ -112,6 +116,8 @@ class FederatedTraining:
 
 
 def _datasets(job: Job) -> list[DeviceDataset]:
+    if not job.parts:  # A coordinator has no data.
+        return []
     if job.reads_on_host:
         take = HostImages(job.sites.read, job.transforms, job.device).take
     else:

@@ -115,14 +115,15 @@ def fingerprint_of(config: Config) -> str:
     )
 
 
-def prepare(config: Config, earlier_shape: Sequence[int] | None = None) -> Sites:
+def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: str = "") -> Sites:
     """Loads the data, shares it out among the clients, and corrupts it as the settings say.
 
     `earlier_shape` is that of a run from before format 3, which goes on reading as it did.
+    With `site`, the root is that one site's folder.
     """
     fingerprint = fingerprint_of(config)
-    train, test = _splits(config, fingerprint, earlier_shape)
-    if not len(test):
+    train, test = _splits(config, fingerprint, earlier_shape, site)
+    if not len(test) and not site:
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
     task = _task_for(train, networks.normalisation(config.model))
     measures, test_measures = _measures(train), _measures(test)
@@ -158,7 +159,9 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None) -> Sites
     )
 
 
-def _splits(config: Config, fingerprint: str, earlier_shape: Sequence[int] | None) -> list[Images]:
+def _splits(
+    config: Config, fingerprint: str, earlier_shape: Sequence[int] | None, site: str
+) -> list[Images]:
     """The same for every seed."""
     corrupts = bool(config.noise or config.site_shift or config.jpeg_clients)
     if corrupts and config.stream:
@@ -170,7 +173,7 @@ def _splits(config: Config, fingerprint: str, earlier_shape: Sequence[int] | Non
         options = {name: getattr(config, name) for name in _READING} | changes
         options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
         stream = "auto" if config.stream is None and not corrupts else bool(config.stream)
-        return _loaded(config.data, root, fingerprint, stream=stream, **options)
+        return _loaded(config.data, root, fingerprint, stream=stream, site=site, **options)
 
     splits = load(size=config.size or networks.fixed_side(config.model))
     channels, height, width = shape = splits[0].shape
