@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,8 @@ class Client:
         self._attempt, self._remote, self._aligns = 0, remote, False
         self._restarts = 0
         """The run's `restarts` when the memory was last emptied."""
+        self._classes: int | None = None
+        self._scratch: dict[str, Any] = {}
 
     def model(self) -> nn.Module:
         model = self._state.model
@@ -100,6 +103,9 @@ class Client:
         state.make_schedule(sizes)
         if not aligns:
             self._mode.skip_statistics()
+        elif isinstance(self._method, StatisticsMethod) and len(self._dataset):
+            sample = fetch(self._dataset, [0], torch.device("cpu"))
+            self._classes = self._method.count_classes(state.model, *sample)
         if restored is not None and self._remote:
             restore_plan(state.model, Plan(*restored))
         state.load_state_dict(global_state)
@@ -144,11 +150,15 @@ class Client:
         key = self._masker and self._masker.public_key.hex()
         return {"joins": joins, "key": key, "spent": self._mode.report_spent(self._index)}
 
-    def statistics(self, options: dict[str, Any], keys: list[str] | None) -> Tensor | None:
-        """This client's term of the average of the method's statistics."""
+    def statistics(
+        self, previous: Tensor | None, options: dict[str, Any], keys: list[str] | None
+    ) -> Tensor | None:
+        """This client's term of one pass's average. `previous` is the last pass's result."""
         assert isinstance(self._method, StatisticsMethod)
+        if previous is None:
+            self._scratch = {}
         with record_function("fastkl.client_statistics"):
-            found = self._method.client_statistics(self._stats_context())
+            found = self._method.client_statistics(self._stats_context(previous))
         self._mode.check_statistics(found)
         self._save()
         if found is None:
@@ -162,6 +172,7 @@ class Client:
         if self._state.schedule.sizes[self._index]:
             with record_function("fastkl.fit_alignment"):
                 alignment = self._method.fit(self._stats_context(), statistics)
+            self._scratch = {}
             self._mode.check_fitted(self._memory)
             self._alignment = alignment.to(self._state.trainer.device)
             self._save()
@@ -260,9 +271,11 @@ class Client:
             inputs = inputs.float()
         return inputs, targets
 
-    def _stats_context(self) -> StatsContext:
-        images = Subset(self._dataset, self._state.schedule.parts(self._index)[0].tolist())
-        return self._mode.stats_context(self._index, images, self._memory)
+    def _stats_context(self, previous: Tensor | None = None) -> StatsContext:
+        held = self._state.schedule.parts(self._index, self._state.round)[0]
+        images = Subset(self._dataset, held.tolist())
+        context = self._mode.stats_context(self._index, images, self._memory)
+        return replace(context, previous=previous, classes=self._classes, scratch=self._scratch)
 
     def _protected(self, vector: Tensor, options: dict[str, Any], keys: list[str] | None) -> Tensor:
         """Weighted, clipped and noised as the privacy mode has it, and then masked."""

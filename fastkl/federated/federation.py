@@ -174,7 +174,7 @@ class Federation:
         """
         found = self._state.statistics
         aligns = isinstance(self._state.settings.method, FedAlign)
-        return Moments(*found) if aligns and found is not None else None
+        return Moments(*found[:4]) if aligns and found is not None else None
 
     @property
     def guarantee(self) -> Guarantee | None:

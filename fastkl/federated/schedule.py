@@ -32,17 +32,16 @@ class Schedule:
         return sorted([client for client in order if client not in absent][: self.cohort_size])
 
     def part_sizes(self, client: int) -> tuple[int, int]:
-        """How many samples serve for statistics, and for training. Without ρ, all do both."""
+        """How many samples serve for statistics, and for training. By default all do both."""
         size, method = self.sizes[client], self._settings.method
-        if not isinstance(method, StatisticsMethod) or method.rho is None or size < 2:
-            return size, size
-        held = min(size - 1, max(1, round(method.rho * size)))
-        return held, size - held
+        return method.part_sizes(size) if isinstance(method, StatisticsMethod) else (size, size)
 
-    def parts(self, client: int) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of those two sets of samples."""
+    def parts(self, client: int, round: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of those two sets of samples, which change only if the method resplits."""
         size, (held, trained) = self.sizes[client], self.part_sizes(client)
-        order = self.rng(Draw.SPLIT, client).permutation(size)
+        method = self._settings.method
+        resplits = isinstance(method, StatisticsMethod) and method.resplit
+        order = self.rng(Draw.SPLIT, client, *[round] if resplits else []).permutation(size)
         return np.sort(order[:held]), np.sort(order[size - trained :])
 
     def steps(self, round: int, client: int) -> int:

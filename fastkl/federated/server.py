@@ -185,9 +185,9 @@ class Server:
             state.roster += 1
         present = [client for client in schedule.members if client not in self._absent]
         method = self._settings.method
-        due = state.statistics is None or mode.repeats_statistics
-        if isinstance(method, StatisticsMethod) and self._channels is not None and due:
-            self._gather_statistics(method, present, self._channels)
+        if isinstance(method, StatisticsMethod) and self._channels is not None:  # noqa: SIM102
+            if state.statistics is None or mode.repeats_statistics or method.resplit:
+                self._gather_statistics(method, present, self._channels)
         charge = mode.charge_round()
         keys = self._join(mode.cohort(self._absent), training=True)
         if len(keys) < mode.fewest_clients and not mode.secret_cohort:
@@ -217,11 +217,19 @@ class Server:
         self, method: StatisticsMethod, present: list[int], channels: int
     ) -> None:
         state = self._state
-        charge = self._mode.charge_statistics(channels)
-        keys = self._join(present, training=False)
-        planned = WeightedSum(list(keys), present, self._samples(keys), charge)
-        mean = self._collect("statistics", planned, keys)
-        state.statistics = method.aggregate_statistics(mean, self._settings.privacy)
+
+        def average(previous: Tensor | None) -> Tensor | None:
+            charge = self._mode.charge_statistics(channels)
+            keys = self._join(present, training=False)
+            planned = WeightedSum(list(keys), present, self._samples(keys), charge)
+            return self._collect("statistics", planned, keys, previous=previous)
+
+        found = method.aggregate_statistics(average(None), self._settings.privacy)
+        for _ in range(1, method.passes(self._settings.privacy)):
+            mean = average(found)
+            assert mean is not None
+            found = method.refine_statistics(found, mean, self._settings.privacy)
+        state.statistics = found
         self._save()
         for client, spent in self._call("fit", self._present(), statistics=state.statistics):
             state.record_spent(client, spent)

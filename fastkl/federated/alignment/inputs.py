@@ -5,21 +5,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from fastkl.federated.alignment import labels
 
 Images = Tensor | Dataset | Iterable[Any]
 """[N, C, ...], or a Dataset of images, or a loader of batches. Labels after them are ignored."""
 
-_PIECE = 1 << 20
+_PIECE, _BATCH = 1 << 20, 64
 
 
 def pieces(images: Images) -> Iterator[Tensor]:
     """float64 on the CPU, as [images, channels, values]."""
+    return (piece for piece, _ in labelled_pieces(images, None))
+
+
+def labelled_pieces(images: Images, classes: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """`pieces`, each with its `labels.memberships`. Without `classes`, all are in one class."""
     if isinstance(images, Iterator):
         raise TypeError("the images may be read more than once, so pass a loader, not an iterator")
     if isinstance(images, Dataset):
         # Its own generator, so that reading leaves torch's random stream where it was.
-        images = DataLoader(images, batch_size=64, generator=torch.Generator())
+        images = DataLoader(images, batch_size=_BATCH, generator=torch.Generator())
     elif hasattr(images, "__array__"):
         images = [torch.as_tensor(images)]
     channels = None
@@ -34,10 +41,26 @@ def pieces(images: Images) -> Iterator[Tensor]:
         channels = channels or inputs.shape[1]
         if inputs.shape[1] != channels:
             raise ValueError(f"some images have {channels} channels, and some {inputs.shape[1]}")
-        for piece in inputs.detach().split(max(1, _PIECE // inputs[0].numel())):
-            yield piece.to("cpu", torch.float64).reshape(len(piece), channels, -1)
+        members = torch.ones(len(inputs), 1, dtype=torch.float64)
+        if classes is not None:
+            members = labels.memberships(batch[1], classes)
+        size = max(1, _PIECE // inputs[0].numel())
+        for piece, rows in zip(inputs.detach().split(size), members.split(size), strict=True):
+            yield piece.to("cpu", torch.float64).reshape(len(piece), channels, -1), rows
     if channels is None:
         raise ValueError("there are no images")
+
+
+class OneByOne:
+    """A Dataset's batches, each sample read alone, since `__getitems__` may mix a batch's."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in torch.arange(len(self._dataset)).split(_BATCH):
+            if len(batch):
+                yield default_collate([self._dataset[index] for index in batch.tolist()])
 
 
 def values(images: Images) -> Iterator[Tensor]:

@@ -5,12 +5,13 @@ Each is a mean over images of a vector whose norm is bounded, whatever the image
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from fastkl import extras
 from fastkl.federated.alignment import inputs
@@ -20,6 +21,7 @@ Range = tuple[float, float]
 _GRID = 129
 _NODES = 17
 _MOST_OUTSIDE = 0.05
+_UNGROUPED = "every image must be in exactly one group"
 
 
 class Statistic(NamedTuple):
@@ -30,19 +32,50 @@ class Statistic(NamedTuple):
     of_values: Callable[[Tensor], Tensor]
     """Takes [images, channels, values] in [−1, 1], and gives [images, channels, features]."""
     channel_norm: float
+    classes: int | None = None
+    """If given, each class has its own features, and an image adds only to its class's."""
 
     def bound(self, channels: int) -> float:
         """On the norm of one image's vector, and so of the mean."""
         return self.channel_norm * math.sqrt(channels)
 
-    def mean(self, images: inputs.Images, value_range: Range, count: int) -> Tensor:
-        """[channels, features]. `count` is public: one image moves this by bound / count."""
+    def mean(
+        self,
+        images: inputs.Images,
+        value_range: Range,
+        count: int,
+        groups: Sequence[np.ndarray] | None = None,
+    ) -> Tensor:
+        """[channels, features]. `count` is public: one image moves this by bound / count.
+
+        `groups` holds the indices of each patient's images. A patient then adds one term, the mean
+        of those images' vectors, and so moves the result by no more than one image would.
+        """
         low, high = value_range
-        total = torch.zeros((), dtype=torch.float64)
-        for piece in inputs.pieces(images):
+        weights = None if groups is None else _group_weights(groups)
+        if isinstance(images, Dataset):
+            images = inputs.OneByOne(images)
+        total, seen = torch.zeros((), dtype=torch.float64), 0
+        for piece, members in inputs.labelled_pieces(images, self.classes):
+            seen += len(piece)
+            if weights is not None:
+                if seen > len(weights):
+                    break
+                members = members * weights[seen - len(piece) : seen, None]
             scaled = ((piece - low) * (2 / (high - low)) - 1).nan_to_num_().clamp_(-1, 1)
-            total = total + self.of_values(scaled).sum(0)
+            features = self.of_values(scaled)
+            total = total + torch.einsum("ik,icf->ckf", members, features).flatten(1)
+        if weights is not None and seen != len(weights):
+            raise ValueError(_UNGROUPED)
         return total / count
+
+
+def _group_weights(groups: Sequence[np.ndarray]) -> Tensor:
+    """For each image, one over the size of its group."""
+    indices, sizes = np.concatenate(groups), np.array([len(group) for group in groups])
+    if not np.array_equal(np.sort(indices), np.arange(len(indices))):
+        raise ValueError(_UNGROUPED)
+    return torch.from_numpy(1 / sizes.repeat(sizes)[np.argsort(indices)])
 
 
 def warn_if_clamped(client: int, images: inputs.Images, value_range: Range) -> None:
@@ -74,6 +107,8 @@ def _hats(values: Tensor) -> Tensor:
 
 CHEBYSHEV = Statistic("chebyshev", _chebyshev, 2.0)
 HISTOGRAM = Statistic("histogram", _hats, 1.0)
+CLASS_HISTOGRAM = Statistic("class histogram", _hats, 1.0)
+"""To be given its number of `classes`."""
 
 
 def moments_from(chebyshev: Tensor, value_range: Range) -> Moments:

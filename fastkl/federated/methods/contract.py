@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastkl.federated.methods.base import Method
 from fastkl.federated.methods.statistics import StatisticsMethod
-from fastkl.federated.protection import Protection
+from fastkl.federated.protection import PaperPrivacy, Protection
 
 _RENAMED_HOOKS = {
     "absorb": "update_server_state",
@@ -17,7 +17,7 @@ _RENAMED_HOOKS = {
     "conclude": "aggregate_statistics",
     "summary_bound": "statistics_bound",
 }
-_POST_PROCESSING = "update_server_state", "aggregate_statistics"
+_POST_PROCESSING = "update_server_state", "aggregate_statistics", "refine_statistics"
 
 
 def check_method(method: Any) -> None:
@@ -38,13 +38,26 @@ def declared_statistics(method: Method, privacy: Protection) -> tuple[str, ...]:
     if len(set(declared)) < len(declared):
         raise ValueError(f"{name}.releases names a release twice, but it is charged once")
     statistics = tuple(release for release in declared if release != "upload")
-    most = len(statistics) if privacy.unit == "record" else 1
+    if isinstance(method, StatisticsMethod):
+        _refuse_uncharged_passes(method, privacy)
+    most = 1 if privacy.unit == "client" else len(statistics)
     if uncharged := statistics[most if isinstance(method, StatisticsMethod) else 0 :]:
         raise ValueError(
             f"{name} declares {list(uncharged)}, which nothing would noise or charge for: "
             "send those values in its upload"
         )
     return statistics
+
+
+def _refuse_uncharged_passes(method: StatisticsMethod, privacy: Protection) -> None:
+    name = type(method).__name__
+    if method.resplit and not isinstance(privacy, PaperPrivacy):
+        raise ValueError(
+            f"with resplit, {name} releases new statistics in every round, but Privacy pays for "
+            "them once: leave resplit off"
+        )
+    if privacy.unit == "client" and method.passes(privacy) != 1:
+        raise ValueError(f"{name} makes several passes of statistics, but only one is charged")
 
 
 def _refuse_inherited_declaration(method: Method) -> None:

@@ -11,7 +11,7 @@ from fastkl.federated.alignment import release
 from fastkl.federated.alignment.inputs import Images
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.methods.base import Memory
-from fastkl.federated.methods.statistics import StatsContext
+from fastkl.federated.methods.statistics import StatisticsMethod, StatsContext
 from fastkl.federated.plan import Plan
 from fastkl.federated.protection import Guarantee
 from fastkl.federated.randomness import Draw, torch_stream
@@ -117,10 +117,11 @@ class PrivacyMode:
 
     def stats_context(self, client: int, images: Images, memory: Memory) -> StatsContext:
         """What the method may see of the client's inputs."""
-        schedule = self._state.schedule
+        schedule, method = self._state.schedule, self._settings.method
+        assert isinstance(method, StatisticsMethod)
 
         def exact_mean(statistic: release.Statistic, value_range: release.Range) -> Tensor:
-            if statistic.name not in memory:
+            if method.resplit or statistic.name not in memory:
                 release.warn_if_clamped(client, images, value_range)
                 count = schedule.part_sizes(client)[0]
                 memory[statistic.name] = statistic.mean(images, value_range, count)
@@ -139,7 +140,8 @@ class PrivacyMode:
         state, size = self._state, self._settings.batch_size
         rng = state.schedule.rng(Draw.TRAINING, state.round, client)
         stream = torch_stream(rng, state.trainer.device)
-        indices, steps = state.schedule.parts(client)[1], state.schedule.steps(state.round, client)
+        indices = state.schedule.parts(client, state.round)[1]
+        steps = state.schedule.steps(state.round, client)
         batches: list[np.ndarray] = []
         while len(batches) < steps:
             batches += np.split(rng.permutation(indices), range(size, len(indices), size))

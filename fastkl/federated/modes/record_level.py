@@ -49,7 +49,7 @@ class RecordLevel(AccountedMode):
         """Once for each plan in a process. Nothing of the result is kept."""
         trainer = self._state.trainer
         if trainer is not self._rehearsed:
-            indices = self._state.schedule.parts(client)[1][[0, 0]]
+            indices = self._state.schedule.parts(client, self._state.round)[1][[0, 0]]
             with trainer.local_model(), TorchStream(0, trainer.device):
                 trainer.rehearse_per_sample(load(indices))
             self._rehearsed = trainer
@@ -74,7 +74,8 @@ class RecordLevel(AccountedMode):
         self._paid.remove(client)
         state, clip, hardened = self._state, self._privacy.clip, self._privacy.hardened
         multiplier, rate = self._step_release(client)
-        indices, secrets = state.schedule.parts(client)[1], self._secrets("steps", client)
+        indices = state.schedule.parts(client, state.round)[1]
+        secrets = self._secrets("steps", client)
         # Dropout's masks follow a sample's place in the batch, so they too must be secret, and the
         # method's hooks must not draw from this stream.
         stream = TorchStream(secrets.random.getrandbits(63), state.trainer.device)

@@ -1,0 +1,57 @@
+"""Reads classes from a classifier's targets, and their number from its outputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastkl.snapshot import Snapshot
+
+
+def count_classes(model: nn.Module, inputs: Tensor) -> int:
+    """By the model's output for zeros, since the largest label that a site holds is a secret."""
+    dtype = inputs.dtype if inputs.is_floating_point() else torch.float32
+    blank = torch.zeros(2, *inputs.shape[1:], dtype=dtype, device=next(model.parameters()).device)
+    snapshot = Snapshot(model)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            outputs = model.eval()(blank)
+    finally:
+        snapshot.restore()
+    if not isinstance(outputs, Tensor) or outputs.dim() not in (1, 2):
+        found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise ValueError(
+            f"label_aware can't tell the number of classes from the model's output, {found}: "
+            "give it as FedAlign(classes=...)"
+        )
+    return max(2, outputs[0].numel())  # One logit serves for two classes.
+
+
+def check_form(targets: Any, classes: int | None) -> None:
+    """Goes by a batch's shape alone, which is public."""
+    is_tensor = isinstance(targets, Tensor)
+    if is_tensor and targets.dim() in (1, 2):
+        width = targets[0].numel()
+        if width == 1 or classes in (None, width):
+            return
+    found = f"has the shape {list(targets.shape[1:])}" if is_tensor else "is no tensor"
+    raise ValueError(
+        "label_aware needs each target to be a class's number, or a weight for each class, "
+        f"but a target {found}"
+    )
+
+
+def memberships(targets: Any, classes: int) -> Tensor:
+    """[samples, classes]. No entry is negative and no row adds up to more than 1.
+
+    A number that is no class's, such as an `ignore_index`, gives a row of zeros.
+    """
+    check_form(targets, classes)
+    values = targets.detach().to("cpu", torch.float64).reshape(len(targets), -1)
+    if values.shape[1] == 1 and classes == 2 and targets.is_floating_point():
+        inside = (values >= 0) & (values <= 1)
+        return torch.where(inside, torch.cat([1 - values, values], 1), 0)
+    if values.shape[1] == 1:
+        return (values == torch.arange(classes)).double()
+    values = values.nan_to_num().clamp(0, 1)
+    return values / values.sum(1, keepdim=True).clamp(min=1)
