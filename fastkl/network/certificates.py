@@ -1,0 +1,146 @@
+"""A private certificate authority, and the checks of what it issues."""
+
+import datetime
+from typing import Any, NamedTuple
+
+from fastkl.extras import require
+
+COORDINATOR_HOST = "coordinator.fastkl.invalid"
+"""The name that sites expect of the coordinator, at any address. No site's certificate has it."""
+_AUTHORITY_DAYS = 20 * 365
+_CLOCK_SKEW = datetime.timedelta(days=1)
+
+
+class Credentials(NamedTuple):
+    """A private key and its certificate, both as PEM."""
+
+    key: bytes
+    certificate: bytes
+
+
+class Identity(NamedTuple):
+    """What a certificate says of its holder."""
+
+    name: str
+    serial: str
+    begins: datetime.datetime
+    expires: datetime.datetime
+
+    def lapse(self) -> str | None:
+        """Why the certificate is not valid at this moment, or None if it is."""
+        now = _now()
+        if now > self.expires:
+            return f"expired on {self.expires:%Y-%m-%d}"
+        if now < self.begins:
+            return f"is not valid before {self.begins:%Y-%m-%d}, so this host's clock may be wrong"
+        return None
+
+
+def new_authority() -> Credentials:
+    x509, key = _module("x509"), _new_key()
+    name = _name(f"fastkl network {x509.random_serial_number():040x}")
+    builder = (
+        _builder(name, name, key, _AUTHORITY_DAYS)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_key_usage(authority=True), critical=True)
+    )
+    return _signed(builder, key, key)
+
+
+def issue(authority: Credentials, name: str, days: int, serves: bool) -> Credentials:
+    """A new key and its certificate, which is good for a TLS server or for a client, never both."""
+    x509, key, signer = _module("x509"), _new_key(), _private_key(authority.key)
+    usages = x509.oid.ExtendedKeyUsageOID
+    usage = usages.SERVER_AUTH if serves else usages.CLIENT_AUTH
+    signer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    builder = (
+        _builder(_name(name), _certificate(authority.certificate).subject, key, days)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(_key_usage(authority=False), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([usage]), critical=False)
+        .add_extension(signer_id, critical=False)
+    )
+    if serves:
+        host = x509.SubjectAlternativeName([x509.DNSName(COORDINATOR_HOST)])
+        builder = builder.add_extension(host, critical=False)
+    return _signed(builder, key, signer)
+
+
+def identity(certificate: bytes) -> Identity:
+    read = _certificate(certificate)
+    (name,) = read.subject.get_attributes_for_oid(_module("x509").NameOID.COMMON_NAME)
+    serial = f"{read.serial_number:040x}"
+    return Identity(name.value, serial, read.not_valid_before_utc, read.not_valid_after_utc)
+
+
+def issued_by(certificate: bytes, authority: bytes) -> bool:
+    try:
+        _certificate(certificate).verify_directly_issued_by(_certificate(authority))
+    except (ValueError, TypeError, _module("exceptions").InvalidSignature):
+        return False
+    return True
+
+
+def key_fits(credentials: Credentials) -> bool:
+    """Whether the key is the one that the certificate vouches for."""
+    try:
+        public = _private_key(credentials.key).public_key()
+    except (ValueError, TypeError):
+        return False
+    return bool(public == _certificate(credentials.certificate).public_key())
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)
+
+
+def _module(name: str) -> Any:
+    return require(f"cryptography.{name}", "network")
+
+
+def _new_key() -> Any:
+    curves = _module("hazmat.primitives.asymmetric.ec")
+    return curves.generate_private_key(curves.SECP256R1())
+
+
+def _private_key(pem: bytes) -> Any:
+    return _module("hazmat.primitives.serialization").load_pem_private_key(pem, password=None)
+
+
+def _certificate(pem: bytes) -> Any:
+    return _module("x509").load_pem_x509_certificate(pem)
+
+
+def _name(common_name: str) -> Any:
+    x509 = _module("x509")
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+
+
+def _key_usage(authority: bool) -> Any:
+    return _module("x509").KeyUsage(
+        digital_signature=not authority, key_cert_sign=authority, crl_sign=authority,
+        content_commitment=False, key_encipherment=False, data_encipherment=False,
+        key_agreement=False, encipher_only=False, decipher_only=False,
+    )  # fmt: skip
+
+
+def _builder(subject: Any, issuer: Any, key: Any, days: int) -> Any:
+    x509, now = _module("x509"), _now()
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + datetime.timedelta(days=days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _signed(builder: Any, key: Any, signer: Any) -> Credentials:
+    formats = _module("hazmat.primitives.serialization")
+    certificate = builder.sign(signer, _module("hazmat.primitives.hashes").SHA256())
+    pem = formats.Encoding.PEM
+    private = key.private_bytes(pem, formats.PrivateFormat.PKCS8, formats.NoEncryption())
+    return Credentials(private, certificate.public_bytes(pem))
