@@ -1,4 +1,8 @@
+import atexit
 import os
+import shutil
+import tempfile
+import uuid
 from typing import NamedTuple
 
 import pytest
@@ -7,6 +11,10 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+
+# The ledgers' second copies stay out of the user's home, also those of fixtures and subprocesses.
+STATE = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="fastkl-state-")
+atexit.register(lambda pid: pid == os.getpid() and shutil.rmtree(STATE, True), os.getpid())
 
 
 class Target(NamedTuple):
@@ -31,6 +39,18 @@ def pytest_collection_modifyitems(config, items):
 def _seeded():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def another_machine():
+    """Each test starts with no second copies of ledgers. Calling this forgets them again."""
+
+    def forget():
+        os.environ["XDG_STATE_HOME"] = os.path.join(STATE, uuid.uuid4().hex)
+
+    forget()
+    yield forget
+    os.environ["XDG_STATE_HOME"] = STATE
 
 
 @pytest.fixture(

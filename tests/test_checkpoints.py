@@ -1,8 +1,10 @@
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
+from torch.optim import lr_scheduler
 
 import fastkl
 from fastkl.topology import ring
@@ -65,7 +67,7 @@ def test_other_state_and_the_random_generator_come_back(tmp_path):
             lambda folder: (folder / "client-0" / "step-2.pt").write_bytes(b"PK"),
             "can't read .*2.pt",
         ),
-        (lambda f: torch.save({"format": 2}, f / "client-0" / "step-2.pt"), "format version 2"),
+        (lambda f: torch.save({"format": 3}, f / "client-0" / "step-2.pt"), "format version 3"),
     ],
 )
 def test_a_damaged_folder_is_refused_and_left_as_it_is(damage, message, tmp_path):
@@ -106,3 +108,105 @@ def test_what_could_not_be_resumed_is_refused_when_saving(tmp_path):
 def test_a_lone_optimizer_is_refused(tmp_path):
     with pytest.raises(TypeError, match="with a peer"):
         fastkl.Checkpoints(tmp_path, model := small_model(), fastkl.KLAdam(model.parameters()))
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+def swap(a, b):
+    a.rename(spare := a.with_name("spare"))
+    b.rename(a)
+    spare.rename(b)
+
+
+@pytest.mark.parametrize(
+    ("mix_up", "message"),
+    [
+        (lambda a, b: flip_a_bit(a / "client-1/step-2.pt"), "client-1/step-2.pt.*damaged"),
+        (
+            lambda a, b: shutil.copy(b / "client-1/step-2.pt", a / "client-1"),
+            "another run.*client-1/step-2.pt",
+        ),
+        (lambda a, b: swap(a / "client-0", b / "client-0"), "client-0/step-0.pt is from another"),
+        (lambda a, b: swap(a / "client-1", a / "client-2"), "client-1/step-2.pt belongs to an"),
+        (
+            lambda a, b: swap(a / "client-1/step-1.pt", a / "client-1/step-2.pt"),
+            "client-1/step-2.pt was renamed: its step is 1",
+        ),
+    ],
+)
+def test_a_file_that_is_out_of_place_is_named(mix_up, message, tmp_path):
+    fill(tmp_path / "a", 2)
+    fill(tmp_path / "b", 2)
+    mix_up(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(ValueError, match=message):
+        [checkpoints.resume() for checkpoints in opened(tmp_path / "a")[1]]
+
+
+def test_runs_that_never_called_resume_are_told_apart(tmp_path):
+    for name in "ab":
+        network, folders = opened(tmp_path / name)
+        network.run(1)
+        for checkpoints in folders:
+            checkpoints.save()
+    shutil.copy(tmp_path / "b/client-2/step-1.pt", tmp_path / "a/client-2")
+    assert opened(tmp_path / "b")[1][0].resume() == 1
+    with pytest.raises(ValueError, match=r"clients \[2\] hold checkpoints from another run"):
+        opened(tmp_path / "a")[1][0].resume()
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("first", [0, 1])
+def test_of_two_runs_in_one_folder_the_first_to_save_goes_on(first, steps, tmp_path):
+    fill(tmp_path, steps)
+    runs = [opened(tmp_path) for _ in range(2)]
+    for network, folders in runs:
+        assert [checkpoints.resume() for checkpoints in folders] == [steps] * 3
+        network.run(1)
+    for checkpoints in runs[first][1]:
+        checkpoints.save()
+    with pytest.raises(RuntimeError, match=r"client-0 has changed .* another run is writing"):
+        runs[1 - first][1][0].save()
+    assert [checkpoints.resume() for checkpoints in runs[1 - first][1]] == [steps + 1] * 3
+    runs[1 - first][1][0].save()
+
+
+def warm_up_then_cosine(optimizer, switch=2, length=10):
+    parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, length)
+    return lr_scheduler.SequentialLR(optimizer, list(parts), [switch])
+
+
+SCHEDULES = [
+    (lambda o, x=10: lr_scheduler.CosineAnnealingLR(o, x), "T_max was 10, and is now 3"),
+    (lambda o, x=10: lr_scheduler.MultiStepLR(o, [x]), "milestones was"),
+    (lambda o, x=10: lr_scheduler.OneCycleLR(o, 0.1, x * 10), "total_steps was 100"),
+    (lambda o, x=10: lr_scheduler.LambdaLR(o, lambda t: 1 / (x + t)), "function gave"),
+    (lambda o, x=10: warm_up_then_cosine(o, length=x), r"scheduler\[1\].T_max was 10"),
+    (lambda o, x=2: warm_up_then_cosine(o, switch=x), "milestones was"),
+    (lambda o, x=1: o.param_groups[0].update(lr=x), r"lr was \[1\], and is now \[3\]"),
+]
+
+
+@pytest.mark.parametrize(("build", "message"), SCHEDULES)
+def test_another_learning_rate_schedule_is_noticed(build, message, tmp_path):
+    def train(*changed):
+        network = Network("expectation", ring(1))
+        scheduler = build(network.optimizers[0], *changed)
+        others = {} if scheduler is None else {"scheduler": scheduler}
+        checkpoints = fastkl.Checkpoints(tmp_path, *network.models, *network.optimizers, **others)
+        checkpoints.resume()
+        for _ in range(2):
+            network.run(1)
+            if scheduler is not None:
+                scheduler.step()
+        checkpoints.save()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*another learning-rate schedule")
+        train()
+        train()
+    with pytest.warns(UserWarning, match=f"step-4.pt has another learning-rate .*{message}"):
+        train(3)

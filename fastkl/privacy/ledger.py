@@ -1,5 +1,6 @@
 """A privacy budget, and every release that has been charged to it."""
 
+import contextlib
 import logging
 import os
 from collections import Counter
@@ -10,10 +11,11 @@ from typing import Any
 from fastkl import checks, files
 from fastkl.privacy import accountant
 from fastkl.privacy.accountant import Release
+from fastkl.privacy.ledger_file import FORMAT_VERSION, LedgerFile, as_counts, as_rows
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+STATE_VERSION = 1
 
 
 class BudgetSpent(RuntimeError):
@@ -30,14 +32,20 @@ class Ledger:
         epsilon: The budget. None counts without a limit.
         delta: The δ at which ε is computed.
         file: Is read if it exists, and is written before each charge returns, so that a crash gives
-            no budget back. Only one ledger at a time may use a file.
+            no budget back. Ledgers that share a file add up their charges. A second copy is kept
+            in `$XDG_STATE_HOME/fastkl/ledgers`, by default under `~/.local/state`, so that a file
+            that was restored from a backup gives none back either.
+        run: Names what the budget is for. A file of another run is refused, and a file that was
+            deleted is made again from its second copy. By default it is the file's own, or random.
+        owner: Names whose budget it is, within the run. A file of another owner is refused.
 
     Attributes:
         budget: The `epsilon` that it was given.
         delta: The δ at which ε is computed.
 
     Raises:
-        ValueError: If an argument is outside its range, or the file is damaged or too new.
+        ValueError: If an argument is outside its range, or the file is damaged, too new, or of
+            another run or owner.
 
     Examples:
         >>> ledger = fastkl.privacy.Ledger(epsilon=3, delta=1e-5)
@@ -48,27 +56,31 @@ class Ledger:
     """
 
     def __init__(
-        self, epsilon: float | None, delta: float, *, file: str | os.PathLike[str] | None = None
+        self,
+        epsilon: float | None,
+        delta: float,
+        *,
+        file: str | os.PathLike[str] | None = None,
+        run: str | None = None,
+        owner: str | None = None,
     ) -> None:
         self.budget = None if epsilon is None else checks.positive("epsilon", epsilon)
         self.delta = checks.fraction("delta", delta)
         self._charged: Counter[Release] = Counter()
         self._affordable: Counter[Release] = Counter()
-        self._file = None if file is None else Path(file)
-        if self._file is not None and self._file.exists():
-            advice = "without it, what has been spent is unknown"
-            self._merge(files.load(self._file, FORMAT_VERSION, advice))
-            logger.info("%s holds %d earlier releases", self._file, self.releases)
+        self._file = None if file is None else LedgerFile(Path(file), run, owner)
+        if earlier := self.releases:
+            logger.info("%s holds %d earlier releases", file, earlier)
 
     @property
     def epsilon(self) -> float:
         """The ε that has been spent, at `delta`."""
-        return accountant.total_epsilon(self._charged.items(), self.delta)
+        return accountant.total_epsilon(self._spent().items(), self.delta)
 
     @property
     def releases(self) -> int:
         """How many releases have been charged, of all kinds."""
-        return self._charged.total()
+        return self._spent().total()
 
     def charged(self, noise_multiplier: float, *, sampling_rate: float = 1.0) -> int:
         """Counts the releases of one kind.
@@ -80,7 +92,7 @@ class Ledger:
         Returns:
             How many releases have been charged with exactly these values.
         """
-        return self._charged[Release(noise_multiplier, sampling_rate)]
+        return self._spent()[Release(noise_multiplier, sampling_rate)]
 
     def calibrate(self, rounds: int, *, sampling_rate: float = 1.0) -> float:
         """Finds the noise with which more releases use up what is left of the budget.
@@ -97,7 +109,7 @@ class Ledger:
         """
         if self.budget is None:
             raise ValueError("this ledger has no budget to calibrate to")
-        charged = self._charged.items()
+        charged = self._spent().items()
         noise = accountant.calibrate_rest(self.budget, rounds, self.delta, sampling_rate, charged)
         self.can_afford(noise, rounds, sampling_rate=sampling_rate)
         return noise
@@ -140,15 +152,16 @@ class Ledger:
 
         Raises:
             BudgetSpent: If the budget does not cover them. Nothing is charged then.
-            ValueError: If an argument is outside its range.
+            ValueError: If an argument is outside its range, or the file has been damaged.
+            OSError: If the file can't be written. The releases must not be made then.
         """
-        if not self.can_afford(noise_multiplier, rounds, sampling_rate=sampling_rate):
-            raise BudgetSpent(
-                f"ε = {self.epsilon:.4g} of {self.budget:g} is spent, which leaves too little for "
-                f"{rounds} more at noise multiplier {noise_multiplier:.4g}"
-            )
-        self._charged = self._after(noise_multiplier, rounds, sampling_rate)
-        self._write()
+        with self._changing():
+            if not self.can_afford(noise_multiplier, rounds, sampling_rate=sampling_rate):
+                raise BudgetSpent(
+                    f"ε = {self.epsilon:.4g} of {self.budget:g} is spent, which leaves too little "
+                    f"for {rounds} more at noise multiplier {noise_multiplier:.4g}"
+                )
+            self._store(self._after(noise_multiplier, rounds, sampling_rate))
         logger.debug("charged %d releases at noise multiplier %.4g", rounds, noise_multiplier)
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,8 +170,7 @@ class Ledger:
         Returns:
             The format version, and under "charged" a list of [noise multiplier, rate, count].
         """
-        charged = [[*release, count] for release, count in self._charged.items()]
-        return {"format": FORMAT_VERSION, "charged": charged}
+        return {"format": STATE_VERSION, "charged": as_rows(self._spent())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Merges in a saved state, keeping the larger count of each kind of release.
@@ -172,19 +184,23 @@ class Ledger:
             ValueError: If it is not a ledger's state, or is of a later format.
         """
         files.require_format("the ledger", state, FORMAT_VERSION)
-        self._merge(state)
-        self._write()
+        with self._changing():
+            self._store(self._spent() | as_counts(state["charged"]))
 
-    def _merge(self, state: Mapping[str, Any]) -> None:
-        saved: Counter[Release] = Counter()
-        for noise, rate, count in state["charged"]:
-            saved[accountant.checked_release(noise, rate)] += checks.integer("a count", count)
-        self._charged |= saved
+    def _spent(self) -> Counter[Release]:
+        """With what other ledgers have charged to the file meanwhile."""
+        if self._file is not None:
+            self._charged = self._charged | self._file.read()
+        return self._charged
 
     def _after(self, noise: float, rounds: int, rate: float) -> Counter[Release]:
         release = accountant.checked_release(noise, rate)
-        return self._charged + Counter({release: checks.integer("rounds", rounds, 0)})
+        return self._spent() + Counter({release: checks.integer("rounds", rounds, 0)})
 
-    def _write(self) -> None:
+    def _changing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._file is None else self._file.locked()
+
+    def _store(self, charged: Counter[Release]) -> None:
         if self._file is not None:
-            files.save(self._file, FORMAT_VERSION, self.state_dict())
+            self._file.write(charged)
+        self._charged = charged

@@ -241,7 +241,7 @@ def test_at_record_level_the_alignment_comes_from_the_noised_histogram_alone():
 
 
 @pytest.mark.parametrize("unit", ["record", "client"])
-def test_a_resume_draws_fresh_noise_and_refunds_nothing(unit, tmp_path):
+def test_a_resume_draws_fresh_noise_and_refunds_nothing(unit, tmp_path, another_machine):
     data = Failing(*dataset(0, 10).tensors)
     options = {"datasets": [data], "privacy": Privacy(unit, 1, 1e-5, seed=0), **WHOLE}
     rounds = federation("FedAvg", folder=tmp_path / "crashed", **options).run()
@@ -251,9 +251,9 @@ def test_a_resume_draws_fresh_noise_and_refunds_nothing(unit, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         next(rounds)
     data.error = None
-    resumed, unbroken = (
-        federation("FedAvg", folder=tmp_path / n, **options) for n in ("crashed", "unbroken")
-    )
+    resumed = federation("FedAvg", folder=tmp_path / "crashed", **options)
+    another_machine()
+    unbroken = federation("FedAvg", folder=tmp_path / "unbroken", **options)
     assert resumed.guarantee.epsilon > unbroken.guarantee.epsilon
     assert next(resumed.run()).number == next(unbroken.run()).number == 2
     assert not torch.equal(weights(resumed), weights(unbroken))
