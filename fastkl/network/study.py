@@ -12,10 +12,8 @@ def digests(study: Path | None) -> dict[str, str]:
     """A digest of each setting in a TOML file, under its dotted key."""
     if study is None:
         return {}
-    content = study.read_bytes()
     try:
-        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        table = tomllib.loads(study.read_bytes().decode("utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"can't read the study {study} as TOML: {error}") from error
     return {key: _digest(value) for key, value in _settings(table, "")}

@@ -6,7 +6,9 @@ import threading
 import time
 from concurrent.futures import Future
 
-from fastkl.network import create_network
+from fastkl.network import create_network, load_member
+from fastkl.network.hub import Hub, Joined
+from fastkl.network.uplink import Uplink
 
 PATIENCE = 60
 """The seconds after which a test gives up on something that must happen."""
@@ -44,6 +46,34 @@ def until(condition):
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.01)
     return result
+
+
+class Gossip:
+    """A hub that relays, and the uplinks and proxies that have been made for it."""
+
+    def __init__(self, net):
+        self.net, self.hub, self._made = net, Hub(net / "coordinator", "gossip"), []
+
+    def uplink(self, site, address=None):
+        self._made.append(Uplink(load_member(self.net / f"site{site}", address), "gossip"))
+        return self._made[-1]
+
+    def join(self, site, address=None):
+        uplink = self.uplink(site, address)
+        assert uplink.connect(wait=PATIENCE)
+        assert self.event() == Joined(site, None)
+        return uplink
+
+    def proxy(self):
+        self._made.insert(0, Proxy(self.hub.member.address))
+        return self._made[0]
+
+    def event(self):
+        return self.hub.next_event(PATIENCE)
+
+    def close(self):
+        for made in (*self._made, self.hub):
+            made.close()
 
 
 class Proxy:
