@@ -45,7 +45,7 @@ def predict(
     """Predict each image's class, or its mask."""
     with as_messages():
         predictor = _load(run, model, site, align_to, device)
-        if predictor.sites and predictor.alignment is None:
+        if predictor.needs_alignment:
             predictor = predictor.aligned_to(images)
             typer.echo("Aligned the model to these images, as a new site. See --site.")
         if predictor.card.task.has_masks:

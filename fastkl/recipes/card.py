@@ -11,6 +11,8 @@ from fastkl.recipes.task import TASKS, Task
 
 FORMAT_VERSION = 1
 KEY = "fastkl"
+NO_SITE = ""
+"""In a coordinator's model, stands for an alignment that holds only the common target."""
 
 
 class ModelCard(NamedTuple):

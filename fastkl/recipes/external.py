@@ -49,6 +49,8 @@ def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
     """On the run's own test images, whose outcomes a folder before format 3 does not hold."""
     if not run.exists:
         raise ValueError("a model's file has no test images with it: give --root")
+    if run.member is not None:
+        raise ValueError(f"{run.path} holds no results of single test images: give --root")
     config = run.config()
     prepared = sites.prepare(config, run.earlier_shape)
     run.require_data(config.root, prepared.description(), prepared.fingerprint)
@@ -99,7 +101,7 @@ def _unseen(images: Images, run: RunFolder, source: str, root: Path) -> Images:
 
 @torch.no_grad()
 def _outcomes(predictor: Predictor, images: Images, site: str | None) -> Outcomes:
-    if len(images) and predictor.sites and predictor.alignment is None:
+    if len(images) and predictor.needs_alignment:
         known = site is not None and site in predictor.sites
         predictor = predictor.at_site(str(site)) if known else predictor.aligned_to(images)
     task = predictor.card.task

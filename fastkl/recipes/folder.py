@@ -4,7 +4,8 @@ import contextlib
 import json
 import math
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,11 @@ class RunFolder:
             return None
         return self.read("partition.json")["shape"] if self.read("run.json")["format"] < 3 else None
 
+    @property
+    def member(self) -> dict[str, str] | None:
+        """In a study across institutions, the name of its owner and the id of the network."""
+        return self.read("run.json").get("member") if self.exists else None
+
     def require_format(self) -> None:
         files.require_format(self.path, self.read("run.json"), FORMAT_VERSION)
 
@@ -70,9 +76,14 @@ class RunFolder:
         self.require_format()
         return parse(read_toml(self.path / "config.toml"), str(self.path / "config.toml"))
 
-    def require_free_for(self, config: Config) -> None:
+    def require_free_for(self, config: Config, member: dict[str, str] | None = None) -> None:
         """It must be new, or hold this very run."""
         if self.exists:
+            if (owner := self.member) != member:
+                whose = f"the run of {owner['name']}" if owner else "a run of fastkl train"
+                if owner and member and owner["network"] != member["network"]:
+                    whose += " in another study"
+                raise FileExistsError(f"{self.path} holds {whose}: give another --out")
             held, wanted = self.config().model_dump(), config.model_dump()
             if differing := [
                 k for k in held if held[k] != wanted[k] and k not in EXECUTION_SETTINGS
@@ -97,10 +108,14 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(
-        self, config: Config, partition: dict[str, Any], fingerprint: str | None = None
+        self,
+        config: Config,
+        partition: dict[str, Any],
+        fingerprint: str | None = None,
+        member: dict[str, str] | None = None,
     ) -> Iterator[None]:
         """Locks the folder for this run, and saves or checks its settings and partition."""
-        self.require_free_for(config)
+        self.require_free_for(config, member)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / "lock").acquire(timeout=0)
@@ -108,8 +123,9 @@ class RunFolder:
             raise FileExistsError(f"another process is training in {self.path}") from None
         with lock:
             if not self.exists:
-                data = {"root": str(locate(config.data, config.root)[1].resolve())}
+                data: dict[str, Any] = {"root": str(locate(config.data, config.root)[1].resolve())}
                 data |= {"fingerprint": fingerprint} if fingerprint else {}
+                data |= {"member": member} if member else {}
                 self.write("run.json", {"format": FORMAT_VERSION, "versions": versions(), **data})
                 self._replace("config.toml", tomli_w.dumps(config.model_dump(exclude_none=True)))
             if not (self.path / "partition.json").exists():
@@ -138,6 +154,12 @@ class RunFolder:
         return (
             [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
         )
+
+    def clock(self, step: int | float = math.inf) -> Callable[[], float]:
+        """Gives the seconds that the run has taken, with those before its resume at that step."""
+        earlier = [line for line in self.metrics() if line["step"] <= step]
+        start = time.monotonic() - (earlier[-1]["seconds"] if earlier else 0)
+        return lambda: time.monotonic() - start
 
     def record(self, line: dict[str, Any]) -> None:
         """It takes the place of any lines from this step on, which a resume is repeating."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,20 +30,30 @@ class GossipTraining:
         config, self._job = job.config, job
         parts = job.parts
         self._graph, sizes = methods.GRAPHS[config.graph](len(parts)), [len(p) for p in parts]
-        self._steps_per_epoch = sum(sizes) / (len(parts) * config.batch)
-        self.steps = math.ceil(config.epochs * self._steps_per_epoch)
         self._distributed = launched_with_peers()
         # With more ranks than clients, connect() says so.
         own = [min(rank(), len(parts) - 1)] if self._distributed else list(range(len(parts)))
-        self.models = [copy_model(job.model) for _ in own]
-        batches = self._batches(own)
         # Before connecting: no other thread may use the GPU while a CUDA graph is recorded.
-        backward = self._backward(batches)
+        self._prepare(sizes, parts, own)
         if self._distributed:
             self._peers: list[Any] = [fastkl.connect(self._graph, sizes[own[0]], timeout=3600)]
         else:
             self._peers = list(fastkl.simulate(self._graph, sizes))
-        method, lr = methods.SERVERLESS[config.method], job.lr
+        self._resume(folder, self._peers[0].rank)
+        self._start_loop(self._resumed_lr() if self.done and config.lr is None else job.lr)
+
+    def _prepare(self, sizes: Sequence[int], parts: list[np.ndarray], own: list[int]) -> None:
+        """`sizes` fix the run's length. `own` are the positions in `parts` that train here."""
+        config = self._job.config
+        self._steps_per_epoch = sum(sizes) / (len(sizes) * config.batch)
+        self.steps = math.ceil(config.epochs * self._steps_per_epoch)
+        self.models = [copy_model(self._job.model) for _ in own]
+        self._source = self._batches(parts, own)
+        self._passes = self._backward(self._source)
+
+    def _resume(self, folder: Path, client: int) -> None:
+        config = self._job.config
+        method, lr = methods.SERVERLESS[config.method], self._job.lr
         options = {"weight_decay": config.weight_decay, "gossip_every": config.gossip_every}
         if config.method == "RelayAdam":
             options |= config.model_dump(include={"message_bits", "max_grad_norm"})
@@ -50,15 +61,16 @@ class GossipTraining:
             method.optimizer(_trainable(model, config.head_only), lr=lr, peer=peer, **options)
             for model, peer in zip(self.models, self._peers, strict=True)
         ]
-        torch.manual_seed(config.seed + self._peers[0].rank)
+        torch.manual_seed(config.seed + client)
         self._checkpoints = [
             fastkl.Checkpoints(folder, model, optimizer)
             for model, optimizer in zip(self.models, self._optimizers, strict=True)
         ]
         self.done = min([checkpoints.resume() for checkpoints in self._checkpoints])
-        if self.done and config.lr is None:
-            lr = self._resumed_lr()
-        self.loop = TrainingLoop(batches, backward, self._optimizers, lr, warmup=config.warmup)
+
+    def _start_loop(self, lr: float) -> None:
+        warmup = self._job.config.warmup
+        self.loop = TrainingLoop(self._source, self._passes, self._optimizers, lr, warmup=warmup)
         self._losses: list[Tensor] = []
         self._diverged = False
 
@@ -67,11 +79,11 @@ class GossipTraining:
         factor = schedule.lr_factor(self.done - 1, self.steps, self._job.config.warmup)
         return float(f"{self._optimizers[0].param_groups[0]['lr'] / factor:.6g}")
 
-    def _batches(self, own: list[int]) -> BatchSource:
+    def _batches(self, parts: list[np.ndarray], own: list[int]) -> BatchSource:
         """Drawn for all clients, so that a process's own are those of the simulation."""
         job, config = self._job, self._job.config
-        footprint.require_schedule(self.steps, len(job.parts), config.batch)
-        indices = schedule.batch_indices(job.parts, self.steps, config.batch, config.seed)
+        footprint.require_schedule(self.steps, len(parts), config.batch)
+        indices = schedule.batch_indices(parts, self.steps, config.batch, config.seed)
         crops = None
         if config.augment:
             _, height, width = job.sites.shape
@@ -95,7 +107,9 @@ class GossipTraining:
             return CompiledClients(
                 self.models, job.task.loss, batches[0], autocast=job.autocast, cuda_graph=cuda_graph
             ).backward
+        # One pass rounds differently, and real sites must get the same bits over a network.
         batched = job.model_name in networks.BATCHED and len(self.models) > 1
+        batched &= job.config.data != "sites"
         clients = fastkl.Clients(self.models, job.task.loss, batched=batched, autocast=job.autocast)
         return clients.backward
 
@@ -111,17 +125,14 @@ class GossipTraining:
                 logger.info("training diverged in step %d: %s", self.done, error)
                 self._diverged = True
                 return
-            self.done += 1
+            # A site that was cut off catches up inside its step.
+            self.done = self._optimizers[0].steps
             yield
 
     def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
-        averaged = self._averaged()
-        loss = float(torch.stack(self._losses).mean()) if self._losses else math.nan
-        self._losses.clear()
+        averaged, loss = self._averaged(), self._recent_loss()
         if self._distributed:
-            # Half of a pair's distance is each one's from their mean.
-            own = 4 * fastkl.consensus_error([self.models[0], averaged])
-            loss, error = self._network_mean(loss, own)
+            loss, error = self._network_mean(loss, self._distance_from(averaged))
         else:
             error = fastkl.consensus_error(self.models)
         line = {"epoch": self.done / self._steps_per_epoch, "loss": loss, "consensus_error": error}
@@ -149,6 +160,16 @@ class GossipTraining:
         for peer in self._peers:
             peer.close()
         return TrainingResult(model, summary, {})
+
+    def _recent_loss(self) -> float:
+        """The mean since the last call."""
+        losses, self._losses = self._losses, []
+        return float(torch.stack(losses).mean()) if losses else math.nan
+
+    def _distance_from(self, averaged: nn.Module) -> float:
+        """This client's term of the consensus error."""
+        # Half of a pair's distance is each one's from their mean.
+        return 4 * fastkl.consensus_error([self.models[0], averaged])
 
     def _averaged(self) -> nn.Module:
         if self._distributed:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -39,15 +39,20 @@ class Job:
 
     @classmethod
     def of(cls, config: Config, earlier_shape: list[int] | None = None) -> "Job":
+        return cls.on(config, lambda: sites.prepare(config, earlier_shape))
+
+    @classmethod
+    def on(cls, config: Config, load: Callable[[], Sites], pretrained: bool = True) -> "Job":
+        """Without `pretrained`, a timm model's weights are left for the caller to load."""
         device = choose_device(config.device)
         transforms = Transforms(config.transforms) if config.transforms else None
-        prepared = sites.prepare(config, earlier_shape)
+        prepared = load()
         name, parts = config.model or prepared.task.default_model, _parts(config, prepared)
         task = replace(prepared.task, class_weights=_class_weights(config, prepared, parts, device))
         footprint.require_room(config, name, task, prepared.shape, len(parts), device.type == "cpu")
-        if transforms is not None:
+        if transforms is not None and parts:
             transforms.seeded(*prepared.read(torch.from_numpy(parts[0][:8])), seed=0)
-        weights = networks.is_pretrained(name) and (config.weights or True)
+        weights = pretrained and networks.is_pretrained(name) and (config.weights or True)
         model = networks.build(
             name, prepared.shape, task, config.seed, weights=weights, head_only=config.head_only
         ).to(device)

@@ -15,7 +15,7 @@ from fastkl.data import Images
 from fastkl.data.imageset import as_floats
 from fastkl.federated import Alignment
 from fastkl.recipes import streaming
-from fastkl.recipes.card import ModelCard
+from fastkl.recipes.card import NO_SITE, ModelCard
 
 FEWEST_TO_ALIGN = 20
 """With fewer, a map would follow what the images show, and not the site's scanner."""
@@ -70,11 +70,17 @@ class Predictor(nn.Module):
         super().__init__()
         self.card, self.network, self.alignment = card, network, alignment
         self.classes, self.reader = list(card.task.classes), card.reader
-        self.sites, self._alignments = list(alignments), dict(alignments)
+        self.sites = [site for site in alignments if site != NO_SITE]
+        self._alignments = dict(alignments)
         device = next(network.parameters()).device
         for name, values in vars(card.task.normalisation).items():
             self.register_buffer(f"_{name}", torch.tensor(values).view(-1, 1, 1), persistent=False)
         self.to(device).eval()
+
+    @property
+    def needs_alignment(self) -> bool:
+        """Whether `at_site` or `aligned_to` must come before any prediction."""
+        return bool(self._alignments) and self.alignment is None
 
     def forward(self, images: Tensor) -> Tensor:
         """Gives the logits for images as `fastkl.data.load` gives them.
@@ -90,10 +96,11 @@ class Predictor(nn.Module):
         Raises:
             ValueError: If the images have another shape, or the model needs a site's alignment.
         """
-        if self.sites and self.alignment is None:
+        if self.needs_alignment:
+            site = f"the site, one of {checks.abridged(self.sites)}, or " if self.sites else ""
             raise ValueError(
-                f"a {self.card.method} model needs its site's alignment. Give the site, one of "
-                f"{checks.abridged(self.sites)}, or images to align to"
+                f"a {self.card.method} model needs its site's alignment. Give {site}images to "
+                "align to"
             )
         inputs = self._inputs(images)
         logits = self.network(inputs if self.alignment is None else self.alignment(inputs))
@@ -148,6 +155,10 @@ class Predictor(nn.Module):
             ValueError: If the model has no alignment for that site.
         """
         self._require_alignments()
+        if not self.sites:
+            raise ValueError(
+                "a coordinator's model has no site's alignment: give images to align to"
+            )
         alignment = self._alignments[checks.choice("site", site, tuple(self.sites))]
         return Predictor(self.card, self.network, self._alignments, alignment)
 
@@ -171,17 +182,17 @@ class Predictor(nn.Module):
         if not isinstance(source, Tensor | Images):
             source = data.load_unlabelled(source, self.reader)
         if len(source) < FEWEST_TO_ALIGN:
+            site = f", or name one of its own sites: {checks.abridged(self.sites)}"
             raise ValueError(
                 f"a {self.card.method} model needs {FEWEST_TO_ALIGN} images to align to a new "
-                f"site, and has {len(source)}. Give more to align to, or name one of its own "
-                f"sites: {checks.abridged(self.sites)}"
+                f"site, and has {len(source)}. Give more to align to{site if self.sites else ''}"
             )
-        target = self._alignments[self.sites[0]].target
+        target = next(iter(self._alignments.values())).target
         alignment = fit_alignment(self.card, _NormalisedBatches(source, self._inputs), target)
         return Predictor(self.card, self.network, self._alignments, alignment)
 
     def _require_alignments(self) -> None:
-        if not self.sites:
+        if not self._alignments:
             raise ValueError(f"a {self.card.method} model has no alignment: it suits every site")
 
     def _inputs(self, images: Tensor) -> Tensor:
@@ -222,7 +233,7 @@ def load_model(
     site: str | None = None,
     model: str | Callable[[tuple[int, ...], int], nn.Module] | None = None,
 ) -> Predictor:
-    """Loads what `fastkl train` made, with its preprocessing and its class names.
+    """Loads a finished run's model, with its preprocessing and its class names.
 
     It downloads nothing, and needs the `recipes` extra.
 

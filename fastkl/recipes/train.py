@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import shutil
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import nn
 
 from fastkl.data.imageset import as_floats
 from fastkl.recipes import metrics, scoring, sites
-from fastkl.recipes.card import ModelCard
+from fastkl.recipes.card import NO_SITE, ModelCard
 from fastkl.recipes.config import Config
 from fastkl.recipes.federated_training import FederatedTraining
 from fastkl.recipes.folder import ALIGNMENTS, MODEL, RunFolder
@@ -48,30 +47,49 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
         training: Training = (FederatedTraining if config.federated else GossipTraining)(
             job, folder.checkpoints
         )
-        logger.info("%s starts at step %d of %d", folder.path, training.done, training.steps)
-        earlier = [line for line in folder.metrics() if line["step"] <= training.done]
-        start = time.monotonic() - (earlier[-1]["seconds"] if earlier else 0)
-
-        def evaluate() -> tuple[dict[str, Any], list[Outcomes]]:
-            figures, outcomes = training.evaluate()
-            line = {"step": training.done, **figures, **scoring.summary(outcomes)}
-            line["seconds"] = time.monotonic() - start
-            if rank() == 0:
-                folder.record(line)
-            watch(training.done, training.steps, line)
-            return line, outcomes
-
-        period = math.ceil(training.steps / config.evaluations)
-        watch(training.done, training.steps, None)
-        for _ in training.run():
-            if training.done % period == 0 and training.done < training.steps:
-                evaluate()
-                training.save()
-            else:
-                watch(training.done, training.steps, None)
-        (line, outcomes), result = evaluate(), training.finish()
+        complete(job, training, folder, watch, writes=rank() == 0)
         if rank() == 0:
-            _finish(job, folder, line, scoring.labelled(outcomes, job.sites.test_patients), result)
+            discard_checkpoints(config, folder)
+
+
+def complete(
+    job: Job, training: Training, folder: RunFolder, watch: ProgressCallback, writes: bool = True
+) -> None:
+    """Takes the steps that are left, and if this process `writes`, leaves the folder finished."""
+    logger.info("%s starts at step %d of %d", folder.path, training.done, training.steps)
+    seconds = folder.clock(training.done)
+
+    def evaluate() -> tuple[dict[str, Any], list[Outcomes]]:
+        figures, outcomes = training.evaluate()
+        line = {"step": training.done, **figures, **scoring.summary(outcomes)}
+        line["seconds"] = seconds()
+        if writes:
+            folder.record(line)
+        watch(training.done, training.steps, line)
+        return line, outcomes
+
+    watch(training.done, training.steps, None)
+    for _ in training.run():
+        if is_evaluated(job.config, training.done, training.steps):
+            evaluate()
+            training.save()
+        else:
+            watch(training.done, training.steps, None)
+    (line, outcomes), result = evaluate(), training.finish()
+    if writes:
+        labelled = scoring.labelled(outcomes, job.sites.test_patients)
+        write_results(job, folder, line, labelled, result)
+
+
+def is_evaluated(config: Config, done: int, steps: int) -> bool:
+    """Whether the run is scored after that step, on its way to the last."""
+    return done % math.ceil(steps / config.evaluations) == 0 and done < steps
+
+
+def discard_checkpoints(config: Config, folder: RunFolder) -> None:
+    # A private run's checkpoints hold its ledgers.
+    if config.privacy == "none" and folder.checkpoints.exists():
+        shutil.rmtree(folder.checkpoints)
 
 
 def require_same_data(config: Config, folder: RunFolder) -> None:
@@ -79,25 +97,27 @@ def require_same_data(config: Config, folder: RunFolder) -> None:
     folder.require_data(config.root, prepared.description(), prepared.fingerprint)
 
 
-def _finish(
+def write_results(
     job: Job,
     folder: RunFolder,
     line: dict[str, Any],
     outcomes: Outcomes,
     result: TrainingResult,
 ) -> None:
-    summary = line | result.summary
-    finite = bool(outcomes.pop("finite").all())
-    summary["diverged"] |= not finite or (line["loss"] or 0) > _HOPELESS_LOSS
-    if not job.task.has_masks:
+    """A member of a study may have no outcomes, and a coordinator has no test images."""
+    summary, scored = line | result.summary, bool(metrics.count(outcomes))
+    finite = "finite" not in outcomes or bool(outcomes.pop("finite").all())
+    summary["diverged"] |= not finite or (line.get("loss") or 0) > _HOPELESS_LOSS
+    if scored and not job.task.has_masks:
         summary["auc"] = metrics.mean_auc(outcomes)
     if "guarantee" in summary and job.sites.reader.window_inferred:
         summary["guarantee"] += _UNCOVERED_WINDOW
+    aligned_sites = list(job.sites.names) if job.parts else [NO_SITE]
     card = ModelCard(
         job.model_name,
         job.sites.task,
         job.sites.reader,
-        list(job.sites.names) if result.alignments else [],
+        aligned_sites if result.alignments else [],
         job.config.method,
         job.config.align if job.config.method == "FedAlign" else None,
         summary.get("guarantee"),
@@ -107,13 +127,11 @@ def _finish(
     if result.alignments:
         maps = nn.ModuleDict({str(client): each for client, each in result.alignments.items()})
         folder.write_tensors(ALIGNMENTS, maps.state_dict())
-    folder.write_outcomes(outcomes, job.task.classes, job.sites.names)
-    if job.task.has_masks:
+    if scored:
+        folder.write_outcomes(outcomes, job.task.classes, job.sites.names)
+    if job.task.has_masks and any(map(len, job.sites.test)):
         _write_samples(job, folder, result)
     folder.write("result.json", summary)
-    # A private run's checkpoints hold its ledgers.
-    if job.config.privacy == "none":
-        shutil.rmtree(folder.checkpoints)
     logger.info("%s is finished after %.0f s", folder.path, line["seconds"])
 
 

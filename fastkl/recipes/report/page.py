@@ -96,11 +96,15 @@ def _pictures(table: ResultTable) -> Iterator[Picture]:
             continue
         run = next(iter(firsts.values()))
         partition = run.folder.read("partition.json")
-        if (counts := [client["counts"] for client in partition["clients"]]) not in drawn:
+        counts = [client.get("counts") for client in partition["clients"]]
+        # A coordinator is told no site's counts.
+        if all(counts) and counts not in drawn:
             drawn.append(counts)
             caption = "Labels per client, in the first run" + (f" of: {row}" if table.scale else "")
             yield Picture(caption, figures.label_distribution(partition))
         configs = [run.config for run in firsts.values() if not run.config.is_baseline]
+        if run.folder.member is not None and len(counts) == 1:  # One site's view has no graph.
+            configs = []
         gossiping = [config for config in configs if config.method in methods.DECENTRALIZED]
         if (
             gossiping
