@@ -2,12 +2,13 @@
 
 from importlib.metadata import version
 
-from fastkl import data, federated, models, optim, privacy, topology
+from fastkl import data, federated, models, network, optim, privacy, topology
 from fastkl.batchnorm import freeze_batchnorm
 from fastkl.checkpoints import Checkpoints
 from fastkl.clients import Clients
 from fastkl.comm import DivergenceError, Peer, PeerError, connect, simulate
 from fastkl.consensus import average, average_buffers, consensus_error
+from fastkl.network import join
 from fastkl.optim import (
     QGM,
     SGP,
@@ -45,8 +46,10 @@ __all__ = [
     "data",
     "federated",
     "freeze_batchnorm",
+    "join",
     "load_model",
     "models",
+    "network",
     "optim",
     "privacy",
     "simulate",

@@ -16,6 +16,7 @@ from torch import nn
 
 from fastkl import checks, files, lr_schedule
 from fastkl.checks import abridged
+from fastkl.comm.elastic import ElasticPeer
 from fastkl.comm.simulation import SimulatedPeer
 from fastkl.locks import WriteGuard
 from fastkl.optim import GossipOptimizer, RelayAdam
@@ -82,9 +83,11 @@ class Checkpoints:
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
                 raise TypeError(f"{name} needs the methods state_dict and load_state_dict")
         self._device = next(model.parameters()).device
-        self._owner = f"client-{self._peer.rank}"
+        peer = self._peer
+        self._client = peer.site if isinstance(peer, ElasticPeer) else peer.rank
+        self._owner = f"client-{self._client}"
         self._run: str | None = None
-        self._guard = WriteGuard(self._folder_of(self._peer.rank))
+        self._guard = WriteGuard(self._folder_of(self._client))
         self._schedule = {} if optimizer.steps else lr_schedule.describe(optimizer, others)
 
     def save(self) -> Path:
@@ -101,7 +104,9 @@ class Checkpoints:
                 simulation, other clients have yet to take this round's step.
             TypeError: If a state holds objects that could not be loaded safely.
         """
-        step, rank = self._optimizer.steps, self._peer.rank
+        step, rank = self._optimizer.steps, self._client
+        if isinstance(self._peer, ElasticPeer) and self._run is not None:
+            self._abandon_after(step)  # This site may have had to go back to the others' step.
         if newer := [held for held in self._steps_of(rank) if held > step]:
             raise FileExistsError(
                 f"{self._file(newer[-1])} is from a later step than {step}: "
@@ -130,6 +135,9 @@ class Checkpoints:
         In a new folder it saves the state at the start instead. It warns if the learning rates or
         the schedulers were built otherwise than in the saved run.
 
+        Under `fastkl.join` it loads this site's newest checkpoint, if it has any. Then it copies
+        the model, the optimizer and all of `others` from any site that is further on.
+
         Returns:
             The number of steps that have been taken, which is 0 in a new folder.
 
@@ -140,6 +148,8 @@ class Checkpoints:
             PeerError: If another client has failed.
         """
         self._guard.refresh()
+        if isinstance(self._peer, ElasticPeer):
+            return self._catch_up(self._peer)
         held = {rank: set(steps) for rank, steps in self._peer.steps_held(self._steps_of).items()}
         shared = set.intersection(*held.values())
         if not shared and any(steps - {0} for steps in held.values()):
@@ -153,18 +163,28 @@ class Checkpoints:
         self._run = self._agree_on_run(step)
         if step:
             self._load(step)
-        # Training may now go another way, so these must never be paired with the others' new ones.
-        for later in held[self._peer.rank]:
-            if later > step:
-                with self._guard.writing():
-                    self._file(later).replace(self._file(later).with_suffix(".abandoned"))
+        self._abandon_after(step)
         if not step and not (self._file(0).exists() and files.label_of(self._file(0))):
             self.save()
         return step
 
+    def _catch_up(self, peer: ElasticPeer) -> int:
+        self._run = f"{_AGREED}{zlib.crc32(peer.network_id.encode()):012x}"
+        if held := self._steps_of(self._client):
+            self._load(held[-1])
+        shared = {name: value for name, value in self._objects.items() if name != "optimizer"}
+        return peer.catch_up(**shared)
+
+    def _abandon_after(self, step: int) -> None:
+        """Training may go another way, so these must never be paired with the others' new ones."""
+        for later in self._steps_of(self._client):
+            if later > step:
+                with self._guard.writing():
+                    self._file(later).replace(self._file(later).with_suffix(".abandoned"))
+
     def _agree_on_run(self, step: int) -> str:
         """The run of all the clients' files, or a new one."""
-        own = self._runs_of(self._peer.rank)
+        own = self._runs_of(self._client)
         found = self._gather(lambda rank: self._runs_of(rank, around=step).values())
         votes = Counter(run for runs in found.values() for run in runs)
         alone = all(run.startswith(_ALONE) for run in votes)
@@ -248,9 +268,13 @@ class Checkpoints:
 
     def _prune(self) -> None:
         """A client lags by less than a period of rounds a hop, so all have saved what is older."""
+        if isinstance(self._peer, ElasticPeer):  # There any one site's newest will do.
+            for step in self._steps_of(self._client)[: -self._keep]:
+                self._file(step).unlink()
+            return
         if self._peer.lost_edges:
             return
-        graph, steps = self._peer.graph, self._steps_of(self._peer.rank)
+        graph, steps = self._peer.graph, self._steps_of(self._client)
         # A relayed sum needs every client's step, so there none is more than a round behind.
         rounds = 1 if isinstance(self._optimizer, RelayAdam) else graph.size * graph.period
         lag = (rounds + 1) * self._optimizer.gossip_every
@@ -262,7 +286,7 @@ class Checkpoints:
         return self._folder / f"client-{rank}"
 
     def _file(self, step: int, rank: int | None = None) -> Path:
-        return self._folder_of(self._peer.rank if rank is None else rank) / f"step-{step}.pt"
+        return self._folder_of(self._client if rank is None else rank) / f"step-{step}.pt"
 
     def _steps_of(self, rank: int) -> list[int]:
         numbers = (

@@ -1,5 +1,6 @@
 """Averages the models of clients that share a process, and measures how far apart they are."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -168,6 +169,13 @@ def normalised(weights: Iterable[float] | None, count: int) -> list[float]:
     if count and not (all(0 <= value < math.inf for value in values) and any(values)):
         raise ValueError(f"weights must be finite, non-negative and not all zero, not {values}")
     return [value / sum(values) for value in values]
+
+
+def mean_of(column: Sequence[Tensor]) -> Tensor:
+    """The clients' copies of one tensor, averaged to the same bits as `average` does."""
+    mean = _mean(column, normalised(None, len(column)))
+    dtypes = (tensor.dtype for tensor in column)
+    return mean.to(functools.reduce(torch.promote_types, dtypes, torch.float32))
 
 
 def _mean(column: Sequence[Tensor], shares: Sequence[float]) -> Tensor:

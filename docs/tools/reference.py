@@ -9,10 +9,24 @@ from fastkl.optim import GossipOptimizer
 
 MODULES = [
     importlib.import_module(f"fastkl{name}")
-    for name in ("", ".optim", ".topology", ".federated", ".privacy", ".data", ".models", ".comm")
+    for name in (
+        "",
+        ".optim",
+        ".topology",
+        ".federated",
+        ".privacy",
+        ".data",
+        ".models",
+        ".comm",
+        ".network",
+    )
 ]
 IMPORTS = "The examples assume `import torch, fastkl`."
-MEMBERS = {"fastkl.Peer": ["batches", "average", "average_buffers", "close"]}
+_FOR_SCRIPTS = ["batches", "batches_until", "average", "average_buffers", "close"]
+MEMBERS = {
+    "fastkl.Peer": _FOR_SCRIPTS,
+    "fastkl.network.JoinedPeer": ["catch_up", "present", "gather", "report", *_FOR_SCRIPTS],
+}
 """What is shown of a class whose other methods are for the optimizers, and are not promised."""
 
 

@@ -23,7 +23,7 @@ from fastkl.comm.transport.channel import Transport, checked_transport
 from fastkl.comm.transport.frames import Kind, encode
 from fastkl.comm.transport.gloo import GlooTransport
 from fastkl.comm.transport.link_set import LinkSet
-from fastkl.comm.tree_transfer import TreeTransfer
+from fastkl.comm.tree_transfer import LinkTransfer, TreeTransfer
 from fastkl.copying import Model, copy_model
 from fastkl.graph import Graph
 from fastkl.reparametrisations import refresh_derived_weights, settle_spectral_norms
@@ -289,7 +289,7 @@ class DistributedPeer(Peer):
     def _transfer_of(self, reduction: Reduction) -> TreeTransfer:
         if self._transfer is None:
             tree, epoch = self.graph.spanning_tree, self._delivery.epoch
-            self._transfer = TreeTransfer(self.rank, tree, self._links, epoch, reduction)
+            self._transfer = LinkTransfer(self.rank, tree, self._links, epoch, reduction)
         return self._transfer
 
     def _make_equal(self, reduction: Reduction) -> None:

@@ -1,5 +1,6 @@
 """What an optimizer needs of a network, and what happens when a neighbour fails."""
 
+import itertools
 import math
 import warnings
 from abc import ABC, abstractmethod
@@ -24,10 +25,10 @@ OnFailure = Literal["raise", "continue"]
 
 
 class Peer(ABC):
-    """One client's end of a network. Get one from `fastkl.simulate` or `fastkl.connect`.
+    """One client's end of a network. Get one from `fastkl.simulate`, `connect` or `join`.
 
-    A training script passes it to an optimizer, and uses `batches`, `average`, `average_buffers`
-    and `close`. The other methods are for the optimizer to call.
+    A training script passes it to an optimizer, and uses `batches`, `batches_until`, `average`,
+    `average_buffers` and `close`. The other methods are for the optimizer to call.
 
     Args:
         graph: The network.
@@ -52,7 +53,7 @@ class Peer(ABC):
         self.on_failure = on_failure
         self.lost: set[int] = set()
         self.lost_edges: set[tuple[int, int]] = set()
-        self.user: object = None
+        self.user: Any = None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(client {self.rank} of {self.graph})"
@@ -93,6 +94,35 @@ class Peer(ABC):
             raise TypeError("this loader has no length, so give batches() a number of steps")
         mean = self._mean_length(len(loader))
         return _repeat(loader, lambda: math.ceil(mean()), self.rank)
+
+    def batches_until(self, loader: Iterable[Batch], steps: int) -> Iterator[Batch]:
+        """Gives batches until this peer's optimizer has taken a number of steps.
+
+        Steps before a checkpoint count, and so do those that a returning site has missed.
+
+        Args:
+            loader: This client's batches. It starts over as often as is needed.
+            steps: The value of `optimizer.steps` at which to stop.
+
+        Returns:
+            An iterator over the batches.
+
+        Raises:
+            RuntimeError: The peer has no optimizer yet.
+            ValueError: While iterating, if the loader is empty or can be read only once.
+
+        Examples:
+            >>> (peer,) = fastkl.simulate(fastkl.topology.ring(1))
+            >>> optimizer = fastkl.RelayAdam([torch.zeros(2, requires_grad=True)], peer=peer)
+            >>> for batch in peer.batches_until("ab", 3):
+            ...     optimizer.step()
+            >>> batch, optimizer.steps
+            ('a', 3)
+        """
+        steps = checks.integer("steps", steps, 0)
+        if self.user is None:
+            raise RuntimeError("batches_until() counts an optimizer's steps: build that first")
+        return _cycle(loader, lambda: self.user.steps >= steps, self.rank)
 
     def receive(
         self, exchange: Exchange, own: Envelope
@@ -327,7 +357,7 @@ def require_same_config(
         if name == "initial weights":
             raise ValueError(
                 f"{pair} start from different weights. Seed them alike or copy one model; "
-                'connect(..., initial_weights="rank0") copies for you'
+                'connect(..., initial_weights="rank0") copies for you, and so does join'
             )
         if name == "model" and mine is not None and theirs is not None:
             raise ValueError(f"{pair} have different models: {_first_difference(mine, theirs)}")
@@ -348,13 +378,16 @@ def checked_graph(graph: Any) -> Graph:
 
 
 def _repeat(loader: Iterable[Batch], steps: Callable[[], int], rank: int) -> Iterator[Batch]:
-    remaining = steps()
-    while remaining:
-        before = remaining
+    yield from itertools.islice(_cycle(loader, lambda: False, rank), steps())
+
+
+def _cycle(loader: Iterable[Batch], done: Callable[[], bool], rank: int) -> Iterator[Batch]:
+    while not done():
+        empty = True
         for batch in loader:
+            empty = False
             yield batch
-            remaining -= 1
-            if not remaining:
+            if done():
                 return
-        if remaining == before:
+        if empty:
             raise ValueError(f"client {rank}'s loader is empty, or can be read only once")

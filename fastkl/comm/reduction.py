@@ -43,6 +43,9 @@ class Reduction(Protocol):
     def abandon(self) -> None:
         """The round has failed."""
 
+    def rewind(self) -> None:
+        """Undoes every `add`, so that the round can be done again with other members."""
+
     def replicated(self) -> list[Tensor]:
         """The tensors that are equal at every client."""
 

@@ -1,5 +1,6 @@
 """The optimizers' base class: torch's interface on one side, phases and rounds on the other."""
 
+import contextlib
 import copy
 import itertools
 import logging
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastkl import checks
 from fastkl.comm import Envelope, Peer
+from fastkl.comm.elastic import ElasticPeer, RoundFailed
 from fastkl.graph import Graph
 from fastkl.messages import MessageFormat
 from fastkl.ops import GroupScalars, KernelArgs, ParamSet, Phase, PreparedStep, select_backend
@@ -20,6 +22,7 @@ from fastkl.optim.engine.flat_state import SENT, FlatState
 from fastkl.optim.engine.gossip import Gossip
 from fastkl.optim.engine.lightning import SupportsAmpScaling
 from fastkl.optim.engine.params import check_storage, check_tensor, checked_params
+from fastkl.optim.engine.replica import OptimizerReplica
 from fastkl.optim.engine.rounds import ResumeState, Rounds
 from fastkl.optim.engine.runner import StepRunner
 
@@ -53,6 +56,9 @@ class GossipOptimizer(torch.optim.Optimizer):
 
     phases: tuple[Phase, ...]
     """The rule."""
+    reset_on_change: ClassVar[tuple[str, ...] | None] = None
+    """The state that starts again from zero when members change, under `fastkl.join`. A rule that
+    leaves this as None refuses to go on then."""
     _holds_moment: ClassVar[bool] = False
     _step_supports_amp_scaling = SupportsAmpScaling()
 
@@ -91,6 +97,8 @@ class GossipOptimizer(torch.optim.Optimizer):
         if peer is not None:
             self._begin(ResumeState())
             peer.sync_initial_weights(checked.params)
+        if isinstance(peer, ElasticPeer):
+            peer.replica = OptimizerReplica(self)
 
     @property
     def _gossip(self) -> Gossip | None:
@@ -124,6 +132,9 @@ class GossipOptimizer(torch.optim.Optimizer):
     def _begin(self, state: ResumeState) -> None:
         if self._rounds is not None:
             self._rounds.begin(state)
+
+    def _rewind_round(self) -> None:
+        """Takes back what was sent ahead of the step, because the members are changing."""
 
     def _network_state_names(self) -> Sequence[str]:
         """State beside the phases', which only an optimizer with a peer has."""
@@ -233,9 +244,21 @@ class GossipOptimizer(torch.optim.Optimizer):
                 loss = closure()
         if self._rounds is None:
             self._step_alone(self._current_step())
+        elif self._rounds.elastic:
+            self._step_among_those_present(self._rounds)
         else:
             self._step_in_network(self._current_step())
         return loss
+
+    def _step_among_those_present(self, rounds: Rounds) -> None:
+        peer = rounds.peer
+        assert isinstance(peer, ElasticPeer)
+        rounds.require_ready()
+        while True:
+            peer.begin_step()
+            with contextlib.suppress(RoundFailed):
+                self._step_in_network(self._current_step())
+                return peer.end_step()
 
     def _current_step(self) -> PreparedStep:
         rounds, prepared = self._rounds, self._prepared

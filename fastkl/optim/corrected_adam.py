@@ -73,6 +73,8 @@ class CorrectedAdam(GossipOptimizer):
     """
 
     phases = (_STEP,)
+    # Each sums to zero over the clients, which only holds for the graph that it was built on.
+    reset_on_change = _Y, _D
     _holds_moment = True
 
     def __init__(

@@ -45,6 +45,7 @@ class EuclideanAdam(GossipOptimizer):
     """
 
     phases = (ADAM_STEP,)
+    reset_on_change = ()
 
     def __init__(
         self,

@@ -76,3 +76,4 @@ class GossipSGD(MomentumOptimizer):
         Phase(rules.sgd_step, MOMENTUM, gradient=True, publishes=True, kernel="sgd_step"),
         MIX,
     )
+    reset_on_change = ()

@@ -47,6 +47,8 @@ class GradientTracking(MomentumOptimizer):
         ),
         MIX,
     )
+    # The trackers must sum to the last gradients of those present.
+    reset_on_change = "tracker", "last_gradient"
 
     def _validate_peer(self, peer: Peer) -> Graph:
         if peer.on_failure == "continue":

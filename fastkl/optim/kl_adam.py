@@ -72,6 +72,8 @@ class KLAdam(GossipOptimizer):
         1
     """
 
+    reset_on_change = ()
+
     def __init__(
         self,
         params: ParamsT,

@@ -35,3 +35,4 @@ class QGM(MomentumOptimizer):
         Phase(rules.qgm_step, MOMENTUM, gradient=True, publishes=True, kernel="qgm_step"),
         Phase(rules.qgm_mix, MOMENTUM, mixes="weights", kernel="qgm_mix"),
     )
+    reset_on_change = ()

@@ -60,6 +60,7 @@ class RelayAdam(GossipOptimizer):
     """
 
     phases = (ADAM_STEP,)
+    reset_on_change = ()
     _rounds: Relay | None
 
     def __init__(
@@ -144,6 +145,11 @@ class RelayAdam(GossipOptimizer):
 
     def _begin(self, state: ResumeState) -> None:
         super()._begin(state)
+        self._end_backward()
+
+    def _rewind_round(self) -> None:
+        if self._begun is not None:
+            self._begun.rewind()
         self._end_backward()
 
     def _step_alone(self, prepared: PreparedStep) -> None:

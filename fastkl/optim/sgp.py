@@ -36,6 +36,7 @@ class SGP(MomentumOptimizer):
     """
 
     phases = GossipSGD.phases
+    reset_on_change = ()
 
     @property
     def mass(self) -> float:

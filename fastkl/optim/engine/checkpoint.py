@@ -244,6 +244,9 @@ def _checked_facts(groups: Sequence[Any], owner: Owner) -> dict[str, Any]:
             "but this optimizer has no peer"
         )
     own = _network_facts(owner, owner.rounds)
+    if owner.rounds.elastic:
+        # Both change with the members, and what depends on them is reset before the next step.
+        saved = {**saved, "graph": own["graph"], "client": own["client"]}
     if saved["graph"] != own["graph"]:
         raise ValueError(
             f"the checkpoint is for another graph: {saved['graph name']}, not {own['graph name']}"

@@ -7,8 +7,8 @@ from typing import TypeVar
 Class = TypeVar("Class", bound=type)
 
 _PEER = """\
-peer: This client's end of a network, from [`simulate`][fastkl.simulate] or
-    [`connect`][fastkl.connect]. Without one, the optimizer trains alone.
+peer: This client's end of a network, from [`simulate`][fastkl.simulate],
+    [`connect`][fastkl.connect] or [`join`][fastkl.join]. Without one, the optimizer trains alone.
 backend: "auto" takes the kernel for the parameters' device. If there is none, it warns once
     and takes "reference", which is plain torch. A back end that is named runs or raises.
 maximize: Whether to maximise the objective instead.

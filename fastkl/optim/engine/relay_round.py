@@ -34,6 +34,12 @@ class RelayRound:
         self._weights: Sequence[float] = ()
         self._args: KernelArgs | None = None
         self._max_norm: float | None = None
+        self._before: list[tuple[Tensor, Tensor]] = []
+        if relay.elastic and relay.next_step_communicates:
+            written = [relay.buffers.header]
+            if self.format.bits or relay.every > 1:
+                written.append(prepared.state.vectors["unsent"])
+            self._before = [(vector, vector.clone()) for vector in written]
 
     def read_gradients(
         self, prepared: PreparedStep, weights: Sequence[float], max_norm: float | None
@@ -117,6 +123,10 @@ class RelayRound:
     def abandon(self) -> None:
         self._forget_gradients()
         self._relay.awaiting_peers = self._relay.resumable = False
+
+    def rewind(self) -> None:
+        for vector, before in self._before:
+            vector.copy_(before)
 
     def replicated(self) -> list[Tensor]:
         prepared = self._prepared

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastkl.comm import Peer
+from fastkl.comm.elastic import ElasticPeer
 from fastkl.messages import MessageFormat
 from fastkl.ops import ParamSet
 from fastkl.optim.engine.outbox import Outbox
@@ -46,6 +47,8 @@ class Rounds(ABC):
 
     def __init__(self, peer: Peer, every: int) -> None:
         self.peer, self.every = peer, every
+        self.elastic = isinstance(peer, ElasticPeer)
+        """Whether the network's members can change."""
         self.params: Sequence[Tensor] = ()
         """The optimizer's, for another client that asks about them."""
         self._reset(ResumeState())
@@ -59,6 +62,10 @@ class Rounds(ABC):
         self.resumable = True
         """False once an error has made a step end without one of its messages."""
         self._consistent_on: object = None
+
+    @property
+    def steps(self) -> int:
+        return self.progress.steps
 
     @property
     def round(self) -> int:

@@ -1,0 +1,340 @@
+"""The coordinator of a gossip network. It relays, keeps the membership, and holds no model."""
+
+import dataclasses
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fastkl import checks, files
+from fastkl.checks import abridged
+from fastkl.comm.errors import DivergenceError, PeerError
+from fastkl.network.events import Event, Left, Received
+from fastkl.network.gossip.meetings import Attendance, Candidacy, Hello, Occasion, Verdict
+from fastkl.network.gossip.membership import Membership
+from fastkl.network.hub import Hub
+from fastkl.network.member import Source
+from fastkl.network.sent_log import LogFile
+from fastkl.network.status import Status
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+DEFAULT_TIMEOUT = 300.0
+_FILE = "gossip.pt"
+
+
+@dataclasses.dataclass(frozen=True)
+class GossipReport:
+    """What the sites have sent to the coordinator with `peer.report`.
+
+    Attributes:
+        steps: The number of steps that they had taken.
+        values: Each site's value, by name.
+        model: The `state_dict` that came with it, or None.
+        unfinished: In a run's result, the sites that have not heard of its end.
+    """
+
+    steps: int
+    values: dict[str, Any]
+    model: dict[str, Tensor] | None = None
+    unfinished: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class GossipStatus:
+    """A gossip network at one moment.
+
+    Attributes:
+        steps: The number of steps that have been taken.
+        members: The sites that are training.
+        connected: The sites that are connected, with those that wait to be let in.
+        paused: Whether there are fewer members than the quorum.
+        traffic: Each site's bytes and delay.
+    """
+
+    steps: int
+    members: tuple[str, ...]
+    connected: tuple[str, ...]
+    paused: bool
+    traffic: Status
+
+
+OnReport = Callable[[GossipReport], object] | None
+OnStatus = Callable[[GossipStatus], object] | None
+Folder = str | os.PathLike[str] | None
+
+
+def coordinate(
+    folder: Source,
+    out: Folder = None,
+    *,
+    quorum: int | None = None,
+    timeout: float | None = None,
+    linger: float | None = None,
+    on_report: OnReport = None,
+    on_status: OnStatus = None,
+    log: LogFile = None,
+) -> GossipReport:
+    """Coordinates the sites that call `fastkl.join`, until they have finished.
+
+    If it is stopped and called again, the run goes on.
+
+    Args:
+        folder: The coordinator's folder, from `create_network` or `fastkl network init`.
+        out: A folder in which to keep the last report, and the fact that the run has finished.
+            Without it, a coordinator that is restarted after the end waits for a new run.
+        quorum: How many sites must be present for training to go on. The default is the
+            network's, which is all of them unless `create_network` was told otherwise.
+        timeout: The seconds for which the others wait for a site before they drop it, 300 by
+            default. It must outlast a site's slowest round, evaluation or save.
+        linger: The seconds for which to wait after the end for sites that are away, to tell them
+            of it. The default is `timeout`.
+        on_report: Is given each of the sites' reports. After a restart it may get one again.
+        on_status: Is given the state of the network whenever that changes.
+        log: The file that records what is sent. The default is `sent.jsonl` in `folder`.
+
+    Returns:
+        The run's number of steps, and what the sites reported after the last of them.
+
+    Raises:
+        ValueError: An argument is invalid, or `out` holds another network's run.
+        PeerError: A site has stopped the run, because the sites disagree on what they train or
+            are out of step. It is a `DivergenceError` if training has diverged.
+    """
+    hub, stopped = Hub(folder, "gossip", log), None
+    try:
+        return GossipCoordinator(
+            hub, out, quorum=quorum, timeout=timeout, linger=linger,
+            on_report=on_report, on_status=on_status,
+        ).run()  # fmt: skip
+    except PeerError as error:
+        stopped = error
+        raise
+    finally:
+        # After any other error the sites wait for the coordinator's return.
+        hub.close(stopped, str(stopped))
+
+
+class GossipCoordinator:
+    """What `coordinate` runs, on a hub that it leaves open."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        out: Folder = None,
+        *,
+        quorum: int | None = None,
+        timeout: float | None = None,
+        linger: float | None = None,
+        on_report: OnReport = None,
+        on_status: OnStatus = None,
+    ) -> None:
+        self._hub, self._on_report, self._on_status = hub, on_report, on_status
+        self._quorum = None if quorum is None else checks.integer("quorum", quorum)
+        if self.quorum > len(self.eligible):
+            raise ValueError(f"quorum is {self.quorum}, but there are {len(self.eligible)} sites")
+        self._timeout = DEFAULT_TIMEOUT if timeout is None else checks.positive("timeout", timeout)
+        self._linger = self._timeout if linger is None else checks.non_negative("linger", linger)
+        self._membership = Membership(self, self._timeout, self._send, self._conclude)
+        self._file = None if out is None else Path(out) / _FILE
+        self._opening: list[Any] | None = None
+        self._samples: dict[int, int | None] = {}
+        self._opens_at = math.inf
+        self._report, self._finished = GossipReport(0, {}), False
+        self._told: set[int] = set()
+        self._shown: object = None
+        if self._file is not None and self._file.exists():
+            self._load(self._file)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._hub.member.sites
+
+    @property
+    def eligible(self) -> set[int]:
+        member = self._hub.member
+        return set(range(len(member.sites))) - member.revoked
+
+    @property
+    def quorum(self) -> int:
+        return self._quorum or self._hub.member.quorum
+
+    def run(self) -> GossipReport:
+        tick = min(1.0, self._timeout / 20)
+        while not self._finished:
+            # All that has arrived counts before any deadline does.
+            event = self._hub.next_event(tick)
+            while event is not None:
+                self._handle(event)
+                event = self._hub.next_event(0)
+            self._open_if_due()
+            self._membership.advance(time.monotonic())
+            self._show()
+        self._tell_of_the_end(self._membership.connected - set(self._membership.last.members))
+        deadline = time.monotonic() + self._linger
+        while self.eligible - self._told:
+            # However short the lingering, those who are connected are heard out.
+            limit = deadline + self._timeout * bool(self._membership.connected)
+            if time.monotonic() >= limit:
+                break
+            if (event := self._hub.next_event(tick)) is not None:
+                self._handle(event)
+        unfinished = tuple(self.names[site] for site in sorted(self.eligible - self._told))
+        if unfinished:
+            logger.warning("%s have not heard that the run has finished", abridged(unfinished))
+        return dataclasses.replace(self._report, unfinished=unfinished)
+
+    # The sites' messages.
+
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, Left):
+            heard = self._finished and event.error is None and event.site in self._samples
+            self._part(event.site)
+            if heard:
+                self._told.add(event.site)
+                self._save()
+        elif isinstance(event, Received):
+            try:
+                self._receive(event.site, event.value)
+            except ValueError as error:
+                reason = f"{self.names[event.site]} sent a malformed message: {error}"
+                self._hub.drop(event.site, reason, final=True)
+                self._part(event.site)
+
+    def _part(self, site: int) -> None:
+        self._samples.pop(site, None)
+        self._membership.part(site)
+
+    def _receive(self, site: int, message: Any) -> None:
+        match message:
+            case {"kind": "Hello"}:
+                self._greet(site, Hello.unpacked(message))
+            case {"kind": "Attendance"} if site in self._samples:
+                self._membership.attend(site, _checked_attendance(message))
+            case {"kind": "stop", "reason": str(reason), "diverged": bool(diverged)}:
+                if site in self._membership.last.members and not self._finished:
+                    kind = DivergenceError if diverged else PeerError
+                    raise kind(f"{self.names[site]} has stopped the run: {reason}", site)
+            case _:
+                raise ValueError("one that has no place in gossip")
+
+    def _greet(self, site: int, hello: Hello) -> None:
+        last = None if hello.last is None else Verdict.unpacked(hello.last)
+        pairs = hello.opening or []
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise ValueError("a Hello whose opening is invalid")
+        for other in (*(last.members if last else ()), *(other for other, _ in pairs)):
+            if type(other) is not int or not 0 <= other < len(self.names):
+                raise ValueError("a Hello that names an unknown site")
+        for count in (hello.samples, *(count for _, count in pairs)):
+            _check_samples(count)
+        self._samples[site] = hello.samples
+        self._membership.greet(site, last)
+        if self._finished:
+            self._tell_of_the_end([site])
+        elif self._opening is not None:
+            self._welcome([site])
+        elif hello.opening:
+            self._open(hello.opening)
+
+    def _send(self, sites: Iterable[int], message: dict[str, Any]) -> None:
+        self._hub.send(sites, message, message["kind"].lower())
+
+    # The start and the end.
+
+    def _open_if_due(self) -> None:
+        if self._opening is not None or len(self._samples) < self.quorum:
+            self._opens_at = math.inf
+            return
+        self._opens_at = min(self._opens_at, time.monotonic() + self._timeout)
+        if self.eligible <= self._samples.keys() or time.monotonic() >= self._opens_at:
+            self._membership.excused = self.eligible - self._samples.keys()
+            self._open([list(pair) for pair in sorted(self._samples.items())])
+
+    def _open(self, opening: list[Any]) -> None:
+        self._opening = opening
+        self._save()
+        self._welcome(self._samples)
+
+    def _welcome(self, sites: Iterable[int]) -> None:
+        self._send(sites, {"kind": "open", "opening": self._opening, "timeout": self._timeout})
+
+    def _conclude(self, here: Mapping[int, Attendance]) -> bool:
+        first = next(iter(here.values()))
+        if first.occasion == Occasion.REPORT:
+            model = first.value["model"]
+            if first.value["has_model"] and model is None:
+                return False  # The site that was to bring it is lost.
+            values = {self.names[site]: each.value["value"] for site, each in here.items()}
+            if self._on_report is not None:
+                self._on_report(GossipReport(first.steps, values, model))
+            if model is None and self._report.steps == first.steps:
+                model = self._report.model
+            self._report = GossipReport(first.steps, values, model)
+            self._save()
+        elif first.occasion == Occasion.FINISH:
+            if self._report.steps != first.steps:
+                self._report = GossipReport(first.steps, {})
+            self._finished = True
+            self._save()
+        return True
+
+    def _tell_of_the_end(self, sites: Iterable[int]) -> None:
+        report = self._report
+        self._send(sites, {"kind": "finished", "steps": report.steps, "model": report.model})
+
+    def _show(self) -> None:
+        membership, quorum = self._membership, self.quorum
+        present, connected = membership.present, sorted(membership.connected)
+        if (now := (membership.steps, present, connected)) == self._shown:
+            return
+        self._shown, paused = now, len(present) < quorum and not self._finished
+        note = f"paused: {len(present)} sites train, and the quorum is {quorum}" if paused else ""
+        self._hub.set_round(membership.steps, note)
+        if self._on_status is not None:
+            members, others = (tuple(self.names[s] for s in each) for each in (present, connected))
+            status = GossipStatus(membership.steps, members, others, paused, self._hub.status())
+            self._on_status(status)
+
+    # What outlasts a restart.
+
+    def _label(self) -> files.Label:
+        return {"run": self._hub.member.network_id, "owner": "coordinator"}
+
+    def _save(self) -> None:
+        if self._file is None:
+            return
+        report = self._report
+        content = {"opening": self._opening, "finished": self._finished, "told": sorted(self._told)}
+        content["report"] = [report.steps, report.values, report.model]
+        files.save(self._file, FORMAT_VERSION, content, self._label())
+
+    def _load(self, file: Path) -> None:
+        content, label = files.load(file, FORMAT_VERSION, "remove it: the sites hold the run")
+        files.require_label(file, label or {}, self._label())
+        self._opening, self._finished = content["opening"], content["finished"]
+        self._told, self._report = set(content["told"]), GossipReport(*content["report"])
+
+
+def _checked_attendance(message: dict[str, Any]) -> Attendance:
+    attendance = Attendance.unpacked(message)
+    match Occasion(attendance.occasion), attendance.value:
+        case Occasion.REGROUP, dict(value):
+            attendance.value = Candidacy.unpacked(value)
+            _check_samples(attendance.value.samples)
+        case Occasion.REPORT, {"value": _, "has_model": bool(), "model": dict() | None}:
+            pass
+        case Occasion.REGROUP | Occasion.REPORT, _:
+            raise ValueError("an Attendance whose value is invalid")
+    return attendance
+
+
+def _check_samples(count: Any) -> None:
+    if count is not None and (type(count) is not int or count < 0):
+        raise ValueError("a number of samples that is not a count")

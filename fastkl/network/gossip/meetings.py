@@ -1,0 +1,133 @@
+"""What the sites and the coordinator say to each other.
+
+All members attend the same meetings in the same order: one for each round, and a few for each
+collective call. The coordinator closes each with a verdict, which names those who go on.
+"""
+
+import dataclasses
+import enum
+from typing import Any, Self
+
+from torch import Tensor
+
+from fastkl.comm.errors import PeerError
+
+
+class RunFinished(PeerError):
+    """The other sites finished the run while this one was away.
+
+    Args:
+        steps: The number of steps that the run took.
+        model: The `state_dict` that the sites reported after the last step, or None.
+
+    Attributes:
+        steps: The number of steps that the run took.
+        model: The `state_dict` that the sites reported after the last step, or None.
+    """
+
+    def __init__(self, steps: int, model: dict[str, Tensor] | None = None) -> None:
+        kept = "They reported no model" if model is None else "Their model is this error's .model"
+        super().__init__(f"the other sites have finished the run, after {steps} steps. {kept}")
+        self.steps, self.model = steps, model
+
+
+class Occasion(enum.StrEnum):
+    """Why a site comes to a meeting."""
+
+    STEP = "step"  # inside optimizer.step()
+    CALL = "call"  # inside a collective call
+    REPORT = "report"
+    REGROUP = "regroup"  # to form a new network. It is the only meeting that admits a site
+    FINISH = "finish"
+
+
+class _Record:
+    """Travels as a dict."""
+
+    def packed(self) -> dict[str, Any]:
+        return {"kind": type(self).__name__, **vars(self)}
+
+    @classmethod
+    def unpacked(cls, message: dict[str, Any]) -> Self:
+        """Raises ValueError if a field is missing or has another type."""
+        values = {}
+        for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+            value = values[field.name] = message.get(field.name)
+            kind: Any = getattr(field.type, "__origin__", field.type)
+            if kind is not Any and not isinstance(value, kind):
+                raise ValueError(f"a {cls.__name__} whose {field.name} is missing or invalid")
+        return cls(**values)
+
+
+@dataclasses.dataclass
+class Verdict(_Record):
+    """How a meeting ended.
+
+    Each site keeps the last one, which is all that a restarted coordinator needs to go on.
+    """
+
+    id: str
+    parent: str
+    """The id of the verdict before it."""
+    number: int
+    members: list[int]
+    ok: bool = True
+    """Whether all of `members` have their part of the work, and so may use it."""
+    broken: bool = False
+    """Whether a member or a message may have been lost since the network was formed."""
+    change: bool = False
+    """Whether the next step begins by forming a new network."""
+    values: Any = None
+
+
+@dataclasses.dataclass
+class Hello(_Record):
+    """The first message on each of a site's connections."""
+
+    samples: int | None
+    opening: list | None
+    """Pairs of a site and its samples, for those that were present when the run opened."""
+    last: dict | None
+    """The site's last verdict."""
+
+
+@dataclasses.dataclass
+class Attendance(_Record):
+    """A site has come to a meeting."""
+
+    after: str | None
+    """The id of its last verdict, or None if it knows that it is not a member."""
+    occasion: str
+    topic: str
+    steps: int
+    ok: bool = True
+    late: bool = False
+    """Whether it has already waited a whole timeout for another site."""
+    value: Any = None
+
+
+@dataclasses.dataclass
+class Candidacy(_Record):
+    """The value that a site brings to a meeting that forms a new network."""
+
+    samples: int | None
+    run_config: dict[str, Any]
+    lineage: str | None
+    """The id of the last network in which it held the run's state."""
+    in_step: bool
+    copies_first: bool
+    """Whether all take the first site's initial weights."""
+
+
+@dataclasses.dataclass
+class Formation(_Record):
+    """The value of the verdict that forms a new network."""
+
+    names: list[str]
+    counts: list[int | None]
+    steps: int
+    donor: int
+    copiers: list[int]
+    """The sites that take the donor's state."""
+    in_step: bool
+    """Whether any member is already inside the next step."""

@@ -1,0 +1,135 @@
+"""What an optimizer does at a change of members, and what it gives a site that joins."""
+
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastkl.optim.engine.flat_state import FlatState
+from fastkl.optim.engine.relay import Relay
+from fastkl.optim.engine.rounds import Progress, ResumeState
+
+if TYPE_CHECKING:
+    from fastkl.optim.base import GossipOptimizer
+
+_OWN_GRADIENTS = "unsent", "bank"
+"""State that holds a site's gradients until its round ends. A copy would count them twice."""
+_STAYS_BEHIND = (
+    "its scheduler would stay behind: give that to Checkpoints, or call "
+    "peer.catch_up(scheduler=scheduler)"
+)
+
+
+class OptimizerReplica:
+    """A `Replica`."""
+
+    def __init__(self, optimizer: "GossipOptimizer") -> None:
+        self._optimizer = optimizer
+
+    @property
+    def steps(self) -> int:
+        return self._optimizer.steps
+
+    def run_config(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        params = optimizer._refresh()
+        return {
+            **optimizer._run_config(),
+            "model": [list(shape) for shape in params.layout.shapes],
+            "parameter groups": [len(group["params"]) for group in optimizer.param_groups],
+            "message dtype": str(optimizer._message_dtype(params)),
+        }
+
+    def check_objects(self, objects: Mapping[str, Any]) -> None:
+        if self._lacks_scheduler(objects):
+            message = f"a site that has been away will not be able to return, since {_STAYS_BEHIND}"
+            warnings.warn(message, stacklevel=2)
+
+    def snapshot(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        params = optimizer._refresh().params
+        shared = {"step", "residual", *optimizer._state_names()}
+        shared -= {*_OWN_GRADIENTS, *self._reset_names()}
+        states = (optimizer.state.get(param, {}) for param in params)
+        return {
+            "steps": optimizer.steps,
+            "params": [param.detach() for param in params],
+            "state": [{name: state[name] for name in shared & state.keys()} for state in states],
+            "groups": [
+                {name: value for name, value in group.items() if _is_numeric(value)}
+                for group in optimizer.param_groups
+            ],
+        }
+
+    @torch.no_grad()
+    def adopt(self, snapshot: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+        optimizer = self._optimizer
+        if snapshot["steps"] != optimizer.steps and self._lacks_scheduler(objects):
+            raise ValueError(
+                f"this site must go on from step {snapshot['steps']}, but {_STAYS_BEHIND}"
+            )
+        optimizer._rewind_round()
+        params = optimizer._refresh()
+        pairs = list(zip(params.params, snapshot["params"], strict=True))
+        stale = not all(torch.equal(param, value.to(param)) for param, value in pairs)
+        for param, value in pairs:
+            param.copy_(value)
+            if stale and param.grad is not None:
+                param.grad.zero_()
+        state = dict(zip(params.params, snapshot["state"], strict=True))
+        optimizer._use(FlatState(optimizer._state_names(), params, params.trainable, state))
+        # In place, since the training loop may hold a group, or a learning rate's tensor.
+        for group, values in zip(optimizer.param_groups, snapshot["groups"], strict=True):
+            for name, value in values.items():
+                if isinstance(group.get(name), Tensor):
+                    group[name].copy_(torch.as_tensor(value))
+                else:
+                    group[name] = value
+        optimizer._begin(ResumeState(Progress(snapshot["steps"], optimizer.bytes_sent)))
+
+    def follow_members(self) -> None:
+        optimizer = self._optimizer
+        peer, old = optimizer.peer, optimizer._rounds
+        assert peer is not None
+        assert old is not None
+        optimizer._rewind_round()
+        optimizer._refresh()
+        assert optimizer._flat_state is not None
+        vectors, weight = optimizer._flat_state.flat.vectors, optimizer._gradient_weight(peer)
+        for name in self._reset_names():
+            vectors[name].zero_()
+        if "unsent" in vectors and optimizer._grad_weight:
+            vectors["unsent"].mul_(weight / optimizer._grad_weight)
+        # The new progress has no message pending, and a push-sum mass of 1.
+        resumed = ResumeState(Progress(optimizer.steps, optimizer.bytes_sent))
+        if isinstance(old, Relay):
+            resumed.with_gradient = old.with_gradient
+        optimizer._rounds, optimizer._grad_weight = optimizer._join(peer), weight
+        optimizer._begin(resumed)
+
+    def _reset_names(self) -> tuple[str, ...]:
+        rule = type(self._optimizer)
+        # A subclass with phases of its own is a new rule, whatever its base class declares.
+        nearest = next(c for c in rule.__mro__ if {"phases", "reset_on_change"} & vars(c).keys())
+        names = vars(nearest).get("reset_on_change")
+        if names is None and self.steps:
+            raise ValueError(
+                f"{rule.__name__} does not say how to go on after a change of members: set its "
+                "reset_on_change to the state that must start again from zero, or to ()"
+            )
+        return names or ()
+
+    def _lacks_scheduler(self, objects: Mapping[str, Any]) -> bool:
+        """torch's schedulers leave `initial_lr` in the groups."""
+        optimizer = self._optimizer
+        given = any(getattr(each, "optimizer", None) is optimizer for each in objects.values())
+        return not given and any("initial_lr" in group for group in optimizer.param_groups)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, numbers.Real | Tensor)
