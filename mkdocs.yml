@@ -18,6 +18,7 @@ nav:
       - hospital.md
       - simulation.md
       - federated.md
+      - FedAlign: fedalign.md
   - Guides:
       - choosing.md
       - distributed.md

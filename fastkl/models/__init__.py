@@ -2,6 +2,6 @@
 
 from fastkl.models.deep import resnet20
 from fastkl.models.large import resnet, unet
-from fastkl.models.small import SmallCNN, SmallUNet, mlp
+from fastkl.models.small import SmallCNN, SmallUNet, dropout_cnn, mlp
 
-__all__ = ["SmallCNN", "SmallUNet", "mlp", "resnet", "resnet20", "unet"]
+__all__ = ["SmallCNN", "SmallUNet", "dropout_cnn", "mlp", "resnet", "resnet20", "unet"]

@@ -32,6 +32,37 @@ def mlp(shape: tuple[int, ...], classes: int, width: int = 64) -> nn.Module:
     )
 
 
+def dropout_cnn(shape: tuple[int, ...], classes: int, dropout: float = 0.25) -> nn.Module:
+    """Builds a network of `SmallCNN`'s layers, with dropout and without any normalisation.
+
+    FedAlign's paper has a CNN with dropout. Unlike `SmallCNN`, it notices the scale of its inputs.
+
+    Args:
+        shape: One image's `(channels, height, width)`.
+        classes: The number of classes.
+        dropout: The share of the classifier's inputs that is dropped in training.
+
+    Returns:
+        A model that maps `[N, C, H, W]` to logits as `[N, classes]`.
+
+    Raises:
+        ValueError: If `dropout` is not between 0 and 1.
+
+    Examples:
+        >>> fastkl.models.dropout_cnn((3, 32, 32), classes=10)(torch.zeros(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
+    channels, height, width = shape
+    right, bottom = -width % 8, -height % 8
+    layers: list[nn.Module] = [nn.ZeroPad2d((0, right, 0, bottom))] if right or bottom else []
+    for inputs, outputs, kernel in (channels, 16, 4), (16, 32, 2), (32, 64, 2):
+        convolution = nn.Conv2d(inputs, outputs, kernel, 2, kernel // 2 - 1)
+        nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
+        layers += [convolution, nn.ReLU()]
+    classifier = _linear((height + bottom) * (width + right), classes)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(dropout), classifier)
+
+
 class SmallCNN(nn.Module):
     """Three convolutions of stride 2, each with GroupNorm and ReLU, and a linear classifier.
 

@@ -40,7 +40,7 @@ _ONLY_FOR = {
     **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
     "transforms": tuple(name for name in methods.NAMES if name not in methods.ALIGNING),
     "mu": ("FedProx",),
-    **dict.fromkeys(("align", "rho"), ("FedAlign",)),
+    **dict.fromkeys(("align", "rho", "label_aware", "paper_rho", "resplit"), ("FedAlign",)),
 }
 
 
@@ -140,6 +140,15 @@ class Config(pydantic.BaseModel):
         None, ge=0, le=256, description="Processes that read and transform images."
     )
 
+    site_noise: float = Field(
+        0.0, ge=0, description="The last client's noise, as a deviation. It rises evenly from 0."
+    )
+    label_aware: bool = Field(False, description="FedAlign allows for each site's mix of classes.")
+    paper_rho: Positive = Field(
+        1.0, le=1, description="The share of FedAlign's statistics set used."
+    )
+    resplit: bool = Field(False, description="FedAlign draws that set anew in every round.")
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _warms_up_to_fine_tune(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -210,6 +219,10 @@ class Config(pydantic.BaseModel):
             raise ValueError(f"privacy = {self.privacy!r} needs epsilon")
         if self.data == "sites" and (idle := {"clients", "alpha", "imbalance"} & set(changed)):
             raise ValueError(f"{min(idle)} does nothing with real sites, which are the clients")
+        if self.resplit and self.rho is None and self.paper_rho == 1:
+            raise ValueError("resplit does nothing without rho or paper_rho")
+        if self.resplit and self.privacy not in ("none", "paper"):
+            raise ValueError(f"privacy = {self.privacy!r} pays for the statistics once: no resplit")
         tuning = {"weights", "head_only"} & set(changed)
         if tuning and not networks.is_pretrained(self.model):
             raise ValueError(f"{min(tuning)} is for a pretrained model, named as timm:NAME")
@@ -232,6 +245,11 @@ class Config(pydantic.BaseModel):
     @property
     def is_baseline(self) -> bool:
         return self.pooled or self.only_site is not None
+
+    @property
+    def corrupts(self) -> bool:
+        """Whether the images are changed, to make the clients differ or the task harder."""
+        return bool(self.noise or self.site_noise or self.site_shift or self.jpeg_clients)
 
     def learning_rate(self, has_masks: bool) -> float:
         """`lr`, or else the default for this method and model."""

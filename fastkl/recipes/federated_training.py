@@ -148,10 +148,15 @@ def _alignment_of(test: ClientDataset, model: nn.Module) -> dict[str, Any]:
 
 def _method(config: Config, normalisation: Normalisation) -> Method:
     if config.method == "FedAlign":
-        margin = 3 * config.noise**0.5
+        margin = 3 * (config.noise + config.site_noise**2) ** 0.5
         low, high = normalisation.input_range(-margin, 1 + margin)
         return federated.FedAlign(
-            methods.ORDERS[config.align], rho=config.rho, value_range=(low, high)
+            methods.ORDERS[config.align],
+            rho=config.rho,
+            value_range=(low, high),
+            label_aware=config.label_aware,
+            paper_rho=config.paper_rho,
+            resplit=config.resplit,
         )
     if config.method == "FedProx":
         return federated.FedProx(config.mu)

@@ -20,6 +20,7 @@ from fastkl.recipes.task import Task
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 BUILT_IN: dict[str, Factory] = {
     "cnn": models.SmallCNN,
+    "dropout-cnn": models.dropout_cnn,
     "mlp": models.mlp,
     **{f"resnet{depth}": partial(models.resnet, depth=depth) for depth in RESNET_DEPTHS},
     "unet": models.unet,

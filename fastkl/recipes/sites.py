@@ -163,16 +163,17 @@ def _splits(
     config: Config, fingerprint: str, earlier_shape: Sequence[int] | None, site: str
 ) -> list[Images]:
     """The same for every seed."""
-    corrupts = bool(config.noise or config.site_shift or config.jpeg_clients)
-    if corrupts and config.stream:
-        raise ValueError("noise, site_shift and jpeg_clients need the images in memory: no stream")
+    if config.corrupts and config.stream:
+        raise ValueError(
+            "noise, site_noise, site_shift and jpeg_clients need the images in memory: no stream"
+        )
 
     root = os.path.abspath(os.path.expanduser(config.root))
 
     def load(**changes: Any) -> list[Images]:
         options = {name: getattr(config, name) for name in _READING} | changes
         options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
-        stream = "auto" if config.stream is None and not corrupts else bool(config.stream)
+        stream = "auto" if config.stream is None and not config.corrupts else bool(config.stream)
         return _loaded(config.data, root, fingerprint, stream=stream, site=site, **options)
 
     splits = load(size=config.size or networks.fixed_side(config.model))
@@ -225,20 +226,21 @@ def _by_owner(owners: np.ndarray, clients: int) -> list[np.ndarray]:
 
 
 def _corrupted(images: Images, parts: list[np.ndarray], config: Config, split: int) -> Images:
-    if not (config.noise or config.site_shift or config.jpeg_clients):
+    if not config.corrupts:
         return images
     assert isinstance(images, ImageSet)
     pixels = torch.empty(images.pixels.shape, dtype=torch.float16)
     shifts = np.random.default_rng(config.seed).uniform(-1, 1, (len(parts), 2)) * config.site_shift
     seeds = np.random.default_rng([config.seed, split])
     for client, (part, (gamma, contrast)) in enumerate(zip(parts, shifts, strict=True)):
+        variance = config.noise + (config.site_noise * client / max(1, len(parts) - 1)) ** 2
         for indices in torch.from_numpy(part).split(_PIECE):
             piece = as_floats(images.pixels[indices])
             if config.site_shift:
                 piece = data.gamma_contrast(piece, math.exp(gamma), math.exp(-abs(contrast)))
             if client < config.jpeg_clients:
                 piece = data.jpeg(piece, config.jpeg_quality)
-            if config.noise:
-                piece = data.add_noise(piece, config.noise, seed=int(seeds.integers(2**32)))
+            if variance:
+                piece = data.add_noise(piece, variance, seed=int(seeds.integers(2**32)))
             pixels[indices] = piece.half()
     return replace(images, pixels=pixels)

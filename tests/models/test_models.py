@@ -31,4 +31,13 @@ def test_one_real_step_of_the_papers_networks(build, classes, millions):
 def test_the_small_networks_take_any_size(shape):
     images = torch.randn(2, *shape)
     assert models.SmallCNN(shape, 5)(images).shape == (2, 5)
+    assert models.dropout_cnn(shape, 5)(images).shape == (2, 5)
     assert models.SmallUNet(shape, 1)(images).shape == (2, 1, *shape[1:])
+
+
+def test_only_the_dropout_cnn_notices_the_scale_of_its_inputs():
+    images = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    normalised, plain = models.SmallCNN((3, 8, 8), 5), models.dropout_cnn((3, 8, 8), 5)
+    assert not torch.equal(plain(images), plain(images))
+    torch.testing.assert_close(normalised(3 * images), normalised(images), atol=1e-3, rtol=0)
+    assert (plain.eval()(3 * images) - plain(images)).abs().max() > 0.1

@@ -1,11 +1,14 @@
 """Reads classes from a classifier's targets, and their number from its outputs."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastkl.snapshot import Snapshot
+
+_LEAST_LABELLED = 0.9
 
 
 def count_classes(model: nn.Module, inputs: Tensor) -> int:
@@ -55,3 +58,13 @@ def memberships(targets: Any, classes: int) -> Tensor:
         return (values == torch.arange(classes)).double()
     values = values.nan_to_num().clamp(0, 1)
     return values / values.sum(1, keepdim=True).clamp(min=1)
+
+
+def warn_if_unlabelled(labelled: float, classes: int) -> None:
+    """`labelled` is the share of a client's samples that are in a class."""
+    if labelled < _LEAST_LABELLED:
+        warnings.warn(
+            f"many of a client's targets are none of the classes 0 to {classes - 1}, so "
+            "label_aware takes those samples to have the pooled mix of classes",
+            stacklevel=2,
+        )

@@ -72,7 +72,7 @@ class Moments:
                 mean = origin + (mean - origin) * (values.shape[1] / (count + values.shape[1]))
                 sums = _moved(sums, count, origin - mean)
             origin, count = mean, count + values.shape[1]
-            sums = sums + _powers(values - origin[:, None]).sum(2)
+            sums = sums + powers(values - origin[:, None]).sum(2)
         assert origin is not None
         return cls._from_central(origin, _moved(sums, count, -sums[0] / count) / count)
 
@@ -88,7 +88,7 @@ class Moments:
             The moments.
         """
         mean = (points * masses).sum(1)
-        return cls._from_central(mean, (_powers(points - mean[:, None]) * masses).sum(2))
+        return cls._from_central(mean, (powers(points - mean[:, None]) * masses).sum(2))
 
     @classmethod
     def average(cls, moments: Iterable["Moments"], weights: Iterable[float] | None = None) -> Self:
@@ -132,7 +132,8 @@ class Moments:
         )
 
 
-def _powers(values: Tensor) -> Tensor:
+def powers(values: Tensor) -> Tensor:
+    """The first four, along a new first dimension."""
     square = values * values
     return torch.stack([values, square, square * values, square * square])
 

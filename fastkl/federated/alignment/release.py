@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastkl import extras
-from fastkl.federated.alignment import inputs
+from fastkl.federated.alignment import inputs, labels
 from fastkl.federated.alignment.moments import Moments
 
 Range = tuple[float, float]
@@ -55,9 +55,9 @@ class Statistic(NamedTuple):
         weights = None if groups is None else _group_weights(groups)
         if isinstance(images, Dataset):
             images = inputs.OneByOne(images)
-        total, seen = torch.zeros((), dtype=torch.float64), 0
+        total, seen, labelled = torch.zeros((), dtype=torch.float64), 0, 0.0
         for piece, members in inputs.labelled_pieces(images, self.classes):
-            seen += len(piece)
+            seen, labelled = seen + len(piece), labelled + float(members.sum())
             if weights is not None:
                 if seen > len(weights):
                     break
@@ -67,6 +67,8 @@ class Statistic(NamedTuple):
             total = total + torch.einsum("ik,icf->ckf", members, features).flatten(1)
         if weights is not None and seen != len(weights):
             raise ValueError(_UNGROUPED)
+        if self.classes is not None:
+            labels.warn_if_unlabelled(labelled / seen, self.classes)
         return total / count
 
 
