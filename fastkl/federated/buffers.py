@@ -39,6 +39,11 @@ class SharedBuffers:
                 parts += [torch.where(known, new - old, new.where(found, 0)), found]
         return [flattened([part], dtype) for part in parts]
 
+    def length(self) -> int:
+        """Of all the parts that `changes` gives."""
+        numbers = map(_numbers, self._buffers().values())
+        return sum(each.numel() * (1 if each.isfinite().all() else 2) for each in numbers)
+
     def values_in(self, snapshot: Snapshot) -> dict[str, Tensor]:
         return {name: snapshot.value(buffer) for name, buffer in self._buffers().items()}
 

@@ -33,7 +33,6 @@ class RoundCheckpoints:
         self._folder, self._party = None if folder is None else folder / party, party
         self._guard = None if self._folder is None else WriteGuard(self._folder)
         self._ledger: Ledger | None = None
-        self._unbound = False
         self.run: str | None = None
         self.round: int | None = None
 
@@ -72,11 +71,8 @@ class RoundCheckpoints:
             self._name_legacy_run(content)
         return content
 
-    def load(self, until: int | None = None) -> dict[str, Any] | None:
+    def load(self) -> dict[str, Any] | None:
         """The newest checkpoint, which must be this run's."""
-        if self.run is None or until is not None:
-            self._unbound = True  # Until the server hands its run to the clients.
-            return self.resume(until=until)
         rounds = self._rounds()
         return self._load(rounds[-1]) if rounds else None
 
@@ -170,7 +166,7 @@ class RoundCheckpoints:
         return self._folder / f"round-{round}.pt"
 
     def _files(self, rounds: list[int]) -> list[Path]:
-        ledger = None if self._unbound else self.ledger_file
+        ledger = self.ledger_file
         return [*([ledger] if ledger and ledger.exists() else []), *map(self._file, rounds)]
 
     def _rounds(self) -> list[int]:

@@ -3,13 +3,12 @@
 import logging
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
-from torch.utils.data import IterableDataset, Subset
 
 from fastkl import privacy
 from fastkl.batchnorm import live_batchnorm
@@ -17,142 +16,172 @@ from fastkl.federated import lazy
 from fastkl.federated.alignment import Alignment
 from fastkl.federated.alignment.kinds import kind_of
 from fastkl.federated.checkpoints import RoundCheckpoints
-from fastkl.federated.methods import contract
+from fastkl.federated.local_data import LocalData
+from fastkl.federated.methods import FedSGD, contract
 from fastkl.federated.methods.base import Memory, RoundContext
 from fastkl.federated.methods.statistics import StatisticsMethod, StatsContext
 from fastkl.federated.modes import PrivacyMode
+from fastkl.federated.modes.base import Charged, WeightedSum
 from fastkl.federated.plan import Plan, restore_plan
+from fastkl.federated.protocol import Protocol
 from fastkl.federated.randomness import Draw, torch_stream
 from fastkl.federated.state import RunState
-from fastkl.federated.trainer import fetch
 from fastkl.tensors import require_initialised
 
 logger = logging.getLogger(__name__)
 
-REQUESTS = (
-    "blank_inputs", "initialise", "hello", "start", "join", "statistics", "fit", "train", "commit",
-    "finish",
-)  # fmt: skip
-"""The methods of `Client` that the server may call."""
+_CPU = torch.device("cpu")
+
+
+class _Trained(NamedTuple):
+    """A round's result at a client, until the server commits it."""
+
+    situation: tuple[Any, ...]
+    attempt: int
+    memory: Memory | None
+    """To keep if that attempt is committed. It is None if nothing changed."""
+    vector: Tensor | None
+    """To send again if the round is repeated in the same situation, where the mode allows it."""
 
 
 class Client:
-    """One site's data and its state between rounds."""
+    """One site's data and its state between rounds. `answer` is the server's only way in."""
 
     def __init__(
         self, index: int, dataset: Any, state: RunState, mode: PrivacyMode, remote: bool
     ) -> None:
         """A client is `remote` if the server, and so the server's model, is in another process."""
-        if callable(dataset) and not hasattr(dataset, "__getitem__"):
-            dataset = dataset()
-        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if isinstance(dataset, IterableDataset) or not indexed:
-            raise TypeError(
-                f"client {index}'s data is a {type(dataset).__name__}, not a Dataset with a "
-                "length. Batches are drawn here, since the accountant covers no other sampler"
-            )
-        self._index, self._dataset, self._state, self._mode = index, dataset, state, mode
+        self._index, self._state, self._mode = index, state, mode
         self._settings, self._method = state.settings, state.settings.method
+        self._data = LocalData(index, dataset, state.settings.privacy)
+        self._protocol = Protocol(index, self._data, state, mode, remote)
         self._checkpoints = RoundCheckpoints(state.folder, f"client-{index}")
         self._alignment: Alignment | None = None
         self._memory: Memory = {}
-        self._pending: tuple[int, Memory] | None = None
-        """An attempt at a round, and the memory to keep if the server commits that attempt."""
+        self._trained: _Trained | None = None
         self._masker: privacy.Masker | None = None
         self._attempt, self._remote, self._aligns = 0, remote, False
         self._restarts = 0
         """The run's `restarts` when the memory was last emptied."""
+        self._channels: int | None = None
         self._classes: int | None = None
         self._scratch: dict[str, Any] = {}
+
+    def answer(self, request: str, arguments: dict[str, Any]) -> Any:
+        """Replies, or raises PeerError if the request is not one that these settings foresee."""
+        self._protocol.fitted = self._alignment is not None
+        self._protocol.check(request, arguments)
+        return getattr(self, f"_{request}")(**arguments)
 
     def model(self) -> nn.Module:
         model = self._state.model
         return model if self._alignment is None else nn.Sequential(self._alignment, model)
 
-    def blank_inputs(self) -> Any:
+    def _blank_inputs(self) -> Any:
         """Zeros in the shape of a batch, for a lazy model. None if this client has no data."""
-        if not len(self._dataset):
-            return None
-        return lazy.blank(fetch(self._dataset, [0, 0], torch.device("cpu"))[0])
+        return lazy.blank(self._data.fetch([0, 0], _CPU)[0]) if len(self._data) else None
 
-    def initialise(self, inputs: Any) -> None:
+    def _initialise(self, inputs: Any) -> None:
         lazy.initialise(self._state.model, inputs)
         self._state.read_model()
 
-    def hello(self) -> dict[str, Any]:
+    def _hello(self) -> dict[str, Any]:
         """The public facts about this client, and the settings that it was given."""
-        if self._state.own_plan is None:
+        if (own_plan := self._state.own_plan) is None:
             require_initialised(self._state.model)
-        size, kind, channels = len(self._dataset), None, None
+        assert own_plan is not None
+        size, kind = len(self._data), None
         if size and isinstance(self._method, StatisticsMethod):
-            inputs = fetch(self._dataset, [0], torch.device("cpu"))[0]
+            inputs = self._data.fetch([0], _CPU)[0]
             kind = kind_of(inputs, self._state.model)
-            channels = None if kind == "other" else inputs.shape[1]
-        config = self._state.run_config()
-        return {"size": size, "kind": kind, "channels": channels, "run_config": config}
+            self._channels = None if kind == "other" else inputs.shape[1]
+        return {
+            "size": size,
+            "kind": kind,
+            "channels": self._channels,
+            # As the model was built: a resume in this process may have set another plan.
+            "run_config": {**self._state.run_config(), "trained parameters": own_plan.trained},
+            "lr_schedule": list(self._settings.lr_schedule.items()) if self._remote else [],
+        }
 
-    def start(
+    def _start(
         self,
+        run: str,
         sizes: list[int],
         global_state: dict[str, Any],
         restored: list[Any] | None,
         aligns: bool,
-    ) -> list[Any] | None:
-        """Takes the server's model, and loads this client's checkpoint of the same round."""
+        spent: Charged | None,
+    ) -> Charged | None:
+        """Takes the server's model, and loads this client's last checkpoint up to that round."""
         state, self._aligns = self._state, aligns
-        state.make_schedule(sizes)
+        saved = self._checkpoints.resume(run=run, until=global_state["round"])
+        if saved is None and global_state["round"] and state.folder and not state.networked:
+            raise FileNotFoundError(f"client {self._index} has no checkpoint in {state.folder}")
+        state.set_sizes(sizes)
         if not aligns:
             self._mode.skip_statistics()
-        elif isinstance(self._method, StatisticsMethod) and len(self._dataset):
-            sample = fetch(self._dataset, [0], torch.device("cpu"))
-            self._classes = self._method.count_classes(state.model, *sample)
+        elif isinstance(self._method, StatisticsMethod) and len(self._data):
+            self._classes = self._method.count_classes(state.model, *self._data.fetch([0], _CPU))
         if restored is not None and self._remote:
             restore_plan(state.model, Plan(*restored))
         state.load_state_dict(global_state)
-        saved = self._checkpoints.load(state.round)
-        if saved is None and state.round:
-            raise FileNotFoundError(f"client {self._index} has no checkpoint in {state.folder}")
         self._mode.start_client(self._index, self._checkpoints, saved is not None)
+        if spent is not None and len(self._data):
+            try:
+                self._mode.recall_spent(self._index, spent)
+            except (TypeError, ValueError) as error:
+                raise self._protocol.refusal("start", error) from error
+        if self._trained is not None:
+            self._trained = self._trained._replace(attempt=0)  # The server counts anew.
         if saved is None:
             self._save()
         else:
-            self._memory, self._restarts = saved["memory"], saved.get("restarts", 0)
-            if aligns and saved["alignment"] is not None:
-                self._alignment = Alignment(len(saved["alignment"]["start"]))
-                self._alignment.load_state_dict(saved["alignment"])
-                self._alignment.to(state.trainer.device)
-        if self._alignment is None and state.statistics is not None:
-            self.fit(state.statistics)
+            self._restore(saved)
+        # A client that was away may have missed the statistics, or newer ones.
+        stale = self._alignment is None or (state.networked and self._mode.repeats_statistics)
+        if stale and state.statistics is not None and aligns:
+            self._fit_alignment(state.statistics)
         return self._mode.report_spent(self._index)
 
-    def join(
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self._memory, self._restarts = saved["memory"], saved.get("restarts", 0)
+        if self._aligns and saved["alignment"] is not None:
+            self._alignment = Alignment(len(saved["alignment"]["start"]))
+            self._alignment.load_state_dict(saved["alignment"])
+            self._alignment.to(self._state.trainer.device)
+
+    def _join(
         self,
         attempt: int,
         roster: int,
-        spent: list[Any] | None,
+        sizes: list[int],
+        spent: Charged | None,
         training: bool,
         plan: list[Any],
         restarts: int,
     ) -> dict[str, Any]:
-        """Pays for the next sum if it can, and makes a key. `spent` is the server's ledger."""
-        self._state.record_spent("server", spent)
+        """Says whether it can pay for the next sum, and makes a key. Nothing is charged yet."""
         self._attempt, self._state.roster = attempt, roster
         if self._remote:
+            self._state.set_sizes(sizes)
             self._state.follow_server(Plan(*plan), restarts)
             self._mode.check_plan(self._state.plan)
         if self._restarts != restarts:
             # The method's vectors are laid out for other parameters.
             self._memory, self._restarts = self._mode.statistics_in(self._memory), restarts
             self._save()
-        self._mode.rehearse(self._index, self._rehearsal_batch)
-        joins = self._mode.join(self._index, training)
+        self._mode.rehearse(self._index, self._data, self._rehearsal_batch)
+        if not (training and self._kept()) and not self._mode.can_afford(self._index, training):
+            return {"joins": False, "key": None}
         self._masker = privacy.Masker() if self._settings.secure else None
-        key = self._masker and self._masker.public_key.hex()
-        return {"joins": joins, "key": key, "spent": self._mode.report_spent(self._index)}
+        key = None if self._masker is None else self._masker.public_key.hex()
+        self._protocol.allow_upload(training, key)
+        return {"joins": True, "key": key}
 
-    def statistics(
-        self, previous: Tensor | None, options: dict[str, Any], keys: list[str] | None
-    ) -> Tensor | None:
+    def _statistics(
+        self, previous: Tensor | None, clients: list[int], keys: list[str] | None
+    ) -> dict[str, Any]:
         """This client's term of one pass's average. `previous` is the last pass's result."""
         assert isinstance(self._method, StatisticsMethod)
         if previous is None:
@@ -162,35 +191,85 @@ class Client:
         self._mode.check_statistics(found)
         self._save()
         if found is None:
-            return None
-        return self._protected(found.flatten(), options, keys).view(found.shape)
+            return self._reply(None)
+        planned = self._mode.sum_of(clients, self._channels)
+        upload = self._protected(found.flatten(), planned, keys).view(found.shape)
+        self._mode.charge(self._index, training=False)
+        return self._reply(upload)
 
-    def fit(self, statistics: Tensor) -> list[Any] | None:
-        """Fits the map of this client's inputs."""
-        assert isinstance(self._method, StatisticsMethod)
+    def _fit(self, statistics: Tensor) -> Charged | None:
         self._state.statistics = statistics
-        if self._state.schedule.sizes[self._index]:
+        self._fit_alignment(statistics)
+        if len(self._data):
+            self._mode.check_fitted(self._memory)
+        return self._mode.report_spent(self._index)
+
+    def _fit_alignment(self, statistics: Tensor) -> None:
+        assert isinstance(self._method, StatisticsMethod)
+        if len(self._data):
             with record_function("fastkl.fit_alignment"):
                 alignment = self._method.fit(self._stats_context(), statistics)
             self._scratch = {}
-            self._mode.check_fitted(self._memory)
             self._alignment = alignment.to(self._state.trainer.device)
             self._save()
-        return self._mode.report_spent(self._index)
 
-    def train(
-        self, mean_effective_steps: float, options: dict[str, Any], keys: list[str] | None
-    ) -> Tensor:
-        """Trains from the global model, and returns this client's term of the round's sum."""
+    def _train(
+        self, mean_effective_steps: float, clients: list[int] | None, keys: list[str] | None
+    ) -> dict[str, Any]:
+        """This client's term of the round's sum. It is charged last, when nothing else can fail."""
+        planned = self._mode.sum_of(clients)
+        if kept := self._kept():
+            assert kept.vector is not None
+            self._trained = kept._replace(attempt=self._attempt)
+            return self._reply(self._protected(kept.vector, planned, keys))
+        self._trained = None
+        vector, memory = self._local_round(self._round_context(mean_effective_steps), planned)
+        upload = self._protected(vector, planned, keys)
+        self._mode.charge(self._index, training=True)
+        keeps = self._mode.resends and self._state.networked
+        self._trained = _Trained(
+            self._situation(), self._attempt, memory, vector if keeps else None
+        )
+        return self._reply(upload)
+
+    def _commit(self, attempt: int, global_state: dict[str, Any]) -> None:
+        """Takes the new global model, and keeps the memory of the attempt that led to it."""
+        self._state.load_state_dict(global_state)
+        trained, self._trained = self._trained, None
+        if trained is not None and trained.attempt == attempt and trained.memory is not None:
+            self._memory = trained.memory
+            self._save()
+
+    def _finish(self) -> None:
+        pass
+
+    def _situation(self) -> tuple[Any, ...]:
+        state = self._state
+        return state.round, state.roster, state.restarts, state.plan, state.sizes
+
+    def _kept(self) -> _Trained | None:
+        trained = self._trained
+        same = trained and trained.vector is not None and trained.situation == self._situation()
+        return trained if same else None
+
+    def _local_round(
+        self, context: RoundContext, planned: WeightedSum
+    ) -> tuple[Tensor, Memory | None]:
+        """Trains from the global model. Returns the vector to send, and the memory if it is new."""
         trainer = self._state.trainer
-        context = self._round_context(mean_effective_steps)
         rng = self._state.schedule.rng(Draw.CLIENT_HOOKS, context.round, self._index)
         stream = torch_stream(rng, trainer.device)
         with record_function("fastkl.local_training"), stream, trainer.local_model():
             self._state.live_batchnorm = live_batchnorm(self._state.model)
-            loss = self._take_steps(context)
+            if isinstance(self._method, FedSGD):
+                vector, loss = self._mode.sampled_gradient(
+                    self._index, self._data, self._load_batch, planned
+                )
+            else:
+                loss = self._take_steps(context, planned)
+                with torch.no_grad():
+                    vector = self._method.upload(context, trainer.weights().sub_(context.start))
             with torch.no_grad():
-                vector = self._method.upload(context, trainer.weights().sub_(context.start))
                 buffers = trainer.buffer_changes() if self._mode.sends_loss_and_buffers else []
             trainer.warn_of_lost_state()
         length = self._method.upload_length(trainer.length)
@@ -203,21 +282,8 @@ class Client:
         if not vector.isfinite().all():
             message = f"client {self._index}'s update is not finite, and counts as zero"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            vector = torch.zeros_like(vector)
-        elif not contract.same(memory, self._memory):
-            self._pending = self._attempt, memory
-        return self._protected(vector, options, keys)
-
-    def commit(self, attempt: int, global_state: dict[str, Any]) -> None:
-        """Takes the new global model, and keeps the memory of the attempt that led to it."""
-        self._state.load_state_dict(global_state)
-        pending, self._pending = self._pending, None
-        if pending is not None and pending[0] == attempt:
-            self._memory = pending[1]
-            self._save()
-
-    def finish(self, spent: dict[str, list[Any]]) -> None:
-        self._state.spent = spent
+            return torch.zeros_like(vector), None
+        return vector, None if contract.same(memory, self._memory) else memory
 
     def _round_context(self, mean_effective_steps: float) -> RoundContext:
         state, trainer = self._state, self._state.trainer
@@ -234,7 +300,7 @@ class Client:
             shared=contract.copied("context.shared", state.shared, trainer.device),
         )
 
-    def _take_steps(self, context: RoundContext) -> float:
+    def _take_steps(self, context: RoundContext, planned: WeightedSum) -> float:
         """Returns the mean loss, or 0 at record level."""
         settings, trainer = self._settings, self._state.trainer
         steps = self._state.schedule.steps(context.round, self._index)
@@ -245,7 +311,8 @@ class Client:
         with torch.no_grad():
             correct = self._method.correction(context)
         total = context.start.new_zeros(())
-        for gradients, loss in self._mode.gradients(self._index, self._load_batch):
+        batches = self._mode.gradients(self._index, self._data, self._load_batch, planned)
+        for gradients, loss in batches:
             if correct is not None:
                 with torch.no_grad():
                     returned = correct(gradients, trainer.params)
@@ -255,7 +322,7 @@ class Client:
         return float(total) / steps
 
     def _load_batch(self, indices: np.ndarray) -> tuple[Any, Any]:
-        inputs, targets = fetch(self._dataset, indices.tolist(), self._state.trainer.device)
+        inputs, targets = self._data.fetch(indices, self._state.trainer.device)
         state = self._state
         if isinstance(self._method, StatisticsMethod) and state.statistics is not None:
             assert self._alignment is not None
@@ -266,23 +333,24 @@ class Client:
 
     def _rehearsal_batch(self, indices: np.ndarray) -> tuple[Any, Any]:
         """As training will have it, although the map of the inputs may not be fitted yet."""
-        inputs, targets = fetch(self._dataset, indices.tolist(), self._state.trainer.device)
+        inputs, targets = self._data.fetch(indices, self._state.trainer.device)
         if self._aligns and not inputs.is_floating_point():
             inputs = inputs.float()
         return inputs, targets
 
     def _stats_context(self, previous: Tensor | None = None) -> StatsContext:
-        held = self._state.schedule.parts(self._index, self._state.round)[0]
-        images = Subset(self._dataset, held.tolist())
-        context = self._mode.stats_context(self._index, images, self._memory)
+        context = self._mode.stats_context(self._index, self._data, self._memory)
         return replace(context, previous=previous, classes=self._classes, scratch=self._scratch)
 
-    def _protected(self, vector: Tensor, options: dict[str, Any], keys: list[str] | None) -> Tensor:
+    def _protected(self, vector: Tensor, planned: WeightedSum, keys: list[str] | None) -> Tensor:
         """Weighted, clipped and noised as the privacy mode has it, and then masked."""
-        vector = self._mode.protect_upload(self._index, vector, options)
+        vector = self._mode.protect_upload(self._index, vector, planned)
         if self._masker is None:
             return vector
         return self._masker.mask(vector, map(bytes.fromhex, keys or ()))
+
+    def _reply(self, upload: Tensor | None) -> dict[str, Any]:
+        return {"upload": upload, "spent": self._mode.report_spent(self._index)}
 
     def _save(self) -> None:
         alignment = None if self._alignment is None else self._alignment.state_dict()

@@ -1,11 +1,12 @@
 """A federated run, in one process or under torchrun."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +16,25 @@ from torch.utils.data import Dataset
 from fastkl import checks
 from fastkl.comm import ServerChannel, Transport, launched_with_peers
 from fastkl.federated.alignment import Moments
-from fastkl.federated.client import REQUESTS, Client
-from fastkl.federated.methods import FedAlign, Method
+from fastkl.federated.client import Client
+from fastkl.federated.coordinator import Coordinator
+from fastkl.federated.methods import FedAlign, FedSGD, Method
 from fastkl.federated.modes import select_mode
 from fastkl.federated.protection import Guarantee, Protection
 from fastkl.federated.server import Server
 from fastkl.federated.server_optimizer import OptimizerFactory
-from fastkl.federated.settings import Settings
+from fastkl.federated.serving import NetworkServing, Serving
+from fastkl.federated.settings import Default, DefaultInt, Settings, or_default
 from fastkl.federated.state import Round, RunState
 from fastkl.federated.trainer import Loss
 from fastkl.snapshot import Snapshot
+from fastkl.tensors import require_initialised
+
+if TYPE_CHECKING:
+    from fastkl.network.channel import NetworkChannel
+    from fastkl.network.member import Member, Source
+
+_BATCH_SIZE, _LR, _MOMENTUM = DefaultInt(10), Default(0.01), Default(0.9)
 
 
 class Federation:
@@ -33,6 +43,7 @@ class Federation:
     In each round the clients train copies of the global model with SGD, and the server combines
     their changes. All of them run in this process, unless it was launched with others. Under
     torchrun, start one process for each client, or one more for the server, which is rank 0.
+    Between institutions, each site and the coordinator pass their own `network` folder.
 
     Args:
         model: The global model, which is trained in place. Each round follows the server's in
@@ -40,12 +51,15 @@ class Federation:
             evaluation mode, it trains in its last round's modes, or at first in training mode.
         loss: Takes the model's outputs and the targets, and returns the batch's mean loss.
         datasets: For each client, a Dataset of (input, target) pairs, or a function that returns
-            one. Only the client's own process touches its entry.
+            one. Only the client's own process touches its entry. With `network`, a site may pass
+            a list of its own entry alone, and the coordinator an empty list.
         method: How clients train and how the server combines them. The default is `FedAlign()` for
             images, and leaves other inputs as they are, as `FedAvg()` does.
         rounds: The number of rounds in the whole run, counting those before a resume.
         local_epochs: How many passes a client makes over its data in a round.
-        batch_size: The size of a client's batches. At record level it is their expected size.
+        batch_size: The size of a client's batches. At record or patient level it is the expected
+            number of those units. `FedSGD` has its own meaning and default for it, as for `lr` and
+            `momentum`.
         lr: The clients' learning rate, or a function that gives it for a round, counted from 0.
         momentum: The momentum of the clients' SGD, which restarts in each round.
         weight_decay: The weight decay of the clients' SGD.
@@ -66,16 +80,22 @@ class Federation:
             momentum gives FedAvgM. By default the change is added as it is.
         transport: Your own way of reaching the other processes, in place of torch.distributed. Its
             rank 0 is the server, and it is closed with the federation.
+        network: This member's folder from `fastkl network init`, or the `Member` loaded from it.
+            The parties then talk over mutual TLS, and may start in any order. Training runs while
+            the network's quorum is present, and a site that was away returns at the current round.
+            `folder` is by default `checkpoints` in the member's folder.
 
     Attributes:
         model: The global model.
+        network: The connection, which has the members' names and status, or None.
 
     Raises:
         ValueError: If an argument is outside its range, the processes disagree on a setting, the
             folder holds another run, or `privacy` does not cover the model or the method.
         TypeError: If an argument or a client's data is of the wrong kind.
         FileNotFoundError: If the folder lacks a client's checkpoint or a privacy ledger.
-        PeerError: If another process fails before the run has started.
+        PeerError: If another process fails before the run has started, or the coordinator refuses
+            this site.
 
     Examples:
         >>> from fastkl.federated import FedAvg, Federation
@@ -98,9 +118,9 @@ class Federation:
         *,
         rounds: int,
         local_epochs: int = 1,
-        batch_size: int = 10,
-        lr: float | Callable[[int], float] = 0.01,
-        momentum: float = 0.9,
+        batch_size: int = _BATCH_SIZE,
+        lr: float | Callable[[int], float] = _LR,
+        momentum: float = _MOMENTUM,
         weight_decay: float = 0.0,
         participation: float = 1.0,
         delay: float = 0.0,
@@ -113,43 +133,84 @@ class Federation:
         seed: int = 0,
         server_optimizer: OptimizerFactory | None = None,
         transport: Transport | None = None,
+        network: "str | os.PathLike[str] | Member | None" = None,
     ) -> None:
+        one_step = isinstance(method, FedSGD)
         settings = Settings(
-            FedAlign() if method is None else method, rounds, local_epochs, batch_size, lr,
-            momentum, weight_decay, participation, delay, privacy, secure, autocast, seed,
+            FedAlign() if method is None else method, rounds, local_epochs,
+            or_default(batch_size, 256 if one_step else None),
+            or_default(lr, 1.0 if one_step and server_optimizer is not None else None),
+            or_default(momentum, 0.0 if one_step else None),
+            weight_decay, participation, delay, privacy, secure, autocast, seed,
         )  # fmt: skip
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
-        if not isinstance(datasets, Sequence) or not datasets:
+        if not isinstance(datasets, Sequence) or not (datasets or network is not None):
             raise TypeError("datasets must be a list with an entry for each client")
-        if transport is not None and distributed is False:
-            raise ValueError("a transport joins several processes, but distributed is False")
+        if (transport is not None or network is not None) and distributed is False:
+            raise ValueError(
+                "a transport or network joins several processes, but distributed is False"
+            )
+        if transport is not None and network is not None:
+            raise ValueError("pass either a transport or a network")
+        checks.positive("timeout", timeout)
         self.model = model
         state = self._state = RunState(
             model, loss, settings, None if folder is None else Path(folder)
         )
-        mode = self._mode = select_mode(state)
-        distributed = launched_with_peers() if distributed is None else distributed
-        self._channel = ServerChannel(
-            len(datasets), distributed, checks.positive("timeout", timeout), transport
-        )
+        self.network: NetworkChannel | None = None
+        self._channel: ServerChannel | NetworkChannel
+        if network is None:
+            self._mode = select_mode(state)
+            distributed = launched_with_peers() if distributed is None else distributed
+            self._channel = ServerChannel(len(datasets), distributed, timeout, transport)
+        else:
+            self._channel = self.network = self._open_network(network, len(datasets), timeout)
         self._closed = self._finished = False
         self._measure: Callable[[int, nn.Module], Any] | None = None
+        self._driver: Server | Serving
         with self._closing_on_error():
+            self._clients = {}
             with self._channel.as_client():
-                self._clients = {
-                    index: Client(index, datasets[index], state, mode, not self.is_server)
-                    for index in self._channel.local_clients
-                }
-            if self.is_server:
-                self._server = Server(
-                    state, mode, self._channel, len(datasets), self._handle, server_optimizer,
+                for index in self._channel.local_clients:
+                    data = datasets[0 if len(datasets) == 1 else index]
+                    self._clients[index] = Client(
+                        index, data, state, self._mode, not self.is_server
+                    )
+            if not self.is_server:
+                (client,) = self._clients.values()
+                serving = Serving if self.network is None else NetworkServing
+                self._driver = serving(state, client, self._channel)
+            else:
+                server, count = Server, len(datasets)
+                if self.network is not None:
+                    server = functools.partial(Coordinator, timeout=timeout)  # type: ignore[assignment]
+                    count = self.network.clients
+                self._driver = server(
+                    state, self._mode, self._channel, count, self._handle, server_optimizer,
                     default_method=method is None,
                 )  # fmt: skip
-                self._server.start()
-            else:
-                while self._channel.serve(self._handle)[0] != "start":
-                    pass
+            self._driver.start()
+
+    def _open_network(self, network: "Source", datasets: int, timeout: float) -> "NetworkChannel":
+        """Checks all that it can first, since a coordinator that fails stops its sites."""
+        from fastkl.network.channel import NetworkChannel
+        from fastkl.network.member import as_member
+
+        state, member = self._state, as_member(network)
+        require_initialised(state.model)
+        if not member.is_coordinator and datasets not in (1, len(member.sites)):
+            raise ValueError(
+                f"datasets has {datasets} entries: pass {member.name}'s alone, or one for each of "
+                f"the {len(member.sites)} sites"
+            )
+        state.networked = True
+        # A quorum of all sites falls when one is revoked, and only the coordinator hears of that.
+        if member.quorum < len(member.sites) - len(member.revoked):
+            state.quorum = member.quorum
+        state.folder = state.folder or member.folder / "checkpoints"
+        self._mode = select_mode(state)
+        return NetworkChannel(member, timeout)
 
     @property
     def is_server(self) -> bool:
@@ -207,13 +268,15 @@ class Federation:
             A record of each round, once `model` holds its result.
 
         Raises:
-            PeerError: If the server has stopped, or too few clients are left for a round.
+            PeerError: If the server has stopped, or too few clients are left for a round. Over a
+                network both are waited for. A client also raises it to refuse a request that its
+                own settings do not foresee.
             FloatingPointError: If the server's update is not finite.
             ValueError: If no parameter is left to train, or BatchNorm turns live under privacy.
             RuntimeError: If a parameter was replaced, or the federation is closed, as it is after
                 any error.
         """
-        rounds = self._server.rounds() if self.is_server else self._served_rounds()
+        rounds = self._driver.rounds()
         while not self._finished:
             with self._closing_on_error():
                 round = next(rounds, None)
@@ -222,8 +285,9 @@ class Federation:
                 try:
                     yield round
                 except GeneratorExit:  # The caller has left its loop.
-                    if self.is_server and not self._closed and not sys.is_finalizing():
-                        self._server.remember_plan()
+                    alive = not self._closed and not sys.is_finalizing()
+                    if alive and isinstance(self._driver, Server):
+                        self._driver.remember_plan()
                     raise
 
     def evaluate(self, measure: Callable[[int, nn.Module], Any]) -> dict[int, Any]:
@@ -237,7 +301,8 @@ class Federation:
                 weights or BatchNorm's statistics, is put back.
 
         Returns:
-            The results by client. The server gets all of them, and another process its own.
+            The results by client. The server gets all of them, and another process its own. Over a
+                network, the coordinator lacks those of sites that are away.
 
         Raises:
             RuntimeError: If the processes do not call it together, or the federation is closed.
@@ -246,9 +311,10 @@ class Federation:
         self._measure = measure
         try:
             with self._closing_on_error():
-                if self.is_server:
-                    return self._server.broadcast("evaluate")
-                return dict.fromkeys(self._clients, self._channel.serve(self._handle)[1])
+                if isinstance(self._driver, Server):
+                    return self._driver.evaluate()
+                (client,) = self._clients
+                return {client: self._driver.evaluate(lambda: self._handle(client, "evaluate", {}))}
         finally:
             self._measure = None
 
@@ -263,19 +329,12 @@ class Federation:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _served_rounds(self) -> Iterator[Round]:
-        while (request := self._channel.serve(self._handle)[0]) != "finish":
-            if request == "commit":
-                yield self._state.last_round()
-
     def _handle(self, client: int, request: str, arguments: dict[str, Any]) -> Any:
-        """A local client's reply to one of the server's requests."""
-        if (request == "evaluate") != (self._measure is not None):
-            raise RuntimeError("every process must call evaluate(), and after the same round")
-        if self._measure is not None:
-            return _measured(self._measure, client, self.model_for(client))
-        checks.choice("the server's request", request, REQUESTS)
-        return getattr(self._clients[client], request)(**arguments)
+        """A local client's reply to a request that is made in this process."""
+        if request != "evaluate":
+            return self._clients[client].answer(request, arguments)
+        assert self._measure is not None
+        return _measured(self._measure, client, self.model_for(client))
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:

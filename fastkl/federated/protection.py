@@ -1,9 +1,11 @@
 """The privacy that a run asks for, and the guarantee that it has given."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from fastkl import checks
+
+Unit = Literal["record", "patient", "client"]
 
 
 @dataclass(frozen=True)
@@ -11,13 +13,16 @@ class Privacy:
     """Asks for (ε, δ)-differential privacy over the whole run. The noise is calibrated to it.
 
     Args:
-        unit: What is protected: "record" for each sample, or "client" for all of a site's data.
+        unit: What is protected: "record" for each sample, "patient" for all of a patient's samples,
+            or "client" for all of a site's data. For "patient", each data set has an attribute
+            `patients`, with an id for each of its samples, and no patient may be at two sites.
         epsilon: The budget ε. Smaller is more private.
         delta: δ, which should be well below one over the number of units.
-        clip: The largest norm of a sample's gradient at record level, or of a client's upload at
-            client level. Longer ones are scaled down to it.
-        colluding: At client level with `secure=True`, how many clients may share what they know
-            with the server. The noise of the other clients is enough without theirs.
+        clip: The largest norm of a sample's gradient, of the mean gradient of a patient's samples,
+            or of a client's upload. Longer ones are scaled down to it.
+        colluding: Where the clients share the noise, how many may tell the server what they know.
+            The noise of the others is enough without theirs. They share it under `secure=True`,
+            at client level or with `FedSGD`.
         hardened: Draws slower noise, which makes known attacks on floating point harder.
         seed: Makes the noise repeatable, for tests. The run is then not private, and its
             guarantee says so.
@@ -36,7 +41,7 @@ class Privacy:
         [2.0, 3.0]
     """
 
-    unit: Literal["record", "client"]
+    unit: Unit
     epsilon: float
     delta: float
     _: KW_ONLY
@@ -46,7 +51,7 @@ class Privacy:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        checks.choice("unit", self.unit, ("record", "client"))
+        checks.choice("unit", self.unit, get_args(Unit))
         checks.positive("epsilon", self.epsilon)
         checks.integer("colluding", self.colluding, 0)
         _check_shared(self)
@@ -100,7 +105,8 @@ class Guarantee(NamedTuple):
     """The privacy of all that a run has released so far. `str` gives it as a sentence.
 
     Attributes:
-        epsilon: The ε that has been spent. At record level it is the largest of any client.
+        epsilon: The ε that has been spent. A client in a process of its own gives that of its own
+            data, and the server gives the largest of any client.
         delta: The δ at which that ε holds.
         unit: What is protected.
         adjacency: Which pairs of data sets the guarantee compares.
@@ -110,7 +116,7 @@ class Guarantee(NamedTuple):
 
     epsilon: float
     delta: float
-    unit: Literal["record", "client"]
+    unit: Unit
     adjacency: str
     trusted: str
     private: bool

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fastkl import checks
+from fastkl.federated.methods import FedSGD
 from fastkl.federated.methods.statistics import StatisticsMethod
 from fastkl.federated.randomness import Draw, public_rng
 from fastkl.federated.settings import Settings
@@ -22,6 +23,7 @@ class Schedule:
         self._settings = settings
         self.sizes = checks.sample_counts(sizes, len(sizes))
         self.members = [client for client, size in enumerate(self.sizes) if size]
+        self.mean_size = sum(self.sizes) / len(self.members)
         self.cohort_size = max(1, round(settings.participation * len(self.members)))
 
     def rng(self, draw: Draw, *context: int) -> np.random.Generator:
@@ -46,6 +48,8 @@ class Schedule:
 
     def steps(self, round: int, client: int) -> int:
         settings = self._settings
+        if isinstance(settings.method, FedSGD):
+            return 1
         steps = settings.local_epochs * math.ceil(self.part_sizes(client)[1] / settings.batch_size)
         if settings.delay:
             lag = _lags(settings.seed, round, len(self.sizes))[client]

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,14 +13,14 @@ from torch.profiler import record_function
 
 from fastkl import privacy
 from fastkl.comm.peer import PeerError, require_same_config
-from fastkl.comm.server_channel import ServerChannel
+from fastkl.comm.server_channel import Answer
 from fastkl.federated import lazy
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.inputs import aligned_channels
 from fastkl.federated.methods import contract
 from fastkl.federated.methods.base import Memory, ServerContext
 from fastkl.federated.methods.statistics import StatisticsMethod
-from fastkl.federated.modes.base import PrivacyMode, WeightedSum
+from fastkl.federated.modes.base import PrivacyMode
 from fastkl.federated.plan import Plan, restore_plan, resumed_plan
 from fastkl.federated.randomness import Draw, torch_stream
 from fastkl.federated.server_optimizer import OptimizerFactory, ServerOptimizer
@@ -33,6 +33,16 @@ Keys = dict[int, str | None]
 """The clients that have joined a sum, each with its public key under secure aggregation."""
 
 
+class Channel(Protocol):
+    """What the server needs of a ServerChannel or a NetworkChannel."""
+
+    lost: set[int]
+
+    def call(
+        self, request: str, arguments: Mapping[int, dict[str, Any]], answer: Answer
+    ) -> Iterator[tuple[int, Any]]: ...
+
+
 class Server:
     """Drives the run by calling the clients. `handle` replies for those in this process."""
 
@@ -40,9 +50,9 @@ class Server:
         self,
         state: RunState,
         mode: PrivacyMode,
-        channel: ServerChannel,
+        channel: Channel,
         clients: int,
-        handle: Callable[[int, str, dict[str, Any]], Any],
+        handle: Answer,
         optimizer: OptimizerFactory | None,
         default_method: bool,
     ) -> None:
@@ -60,23 +70,18 @@ class Server:
         """The clients that have spent their privacy budgets."""
         self._absent: list[int] = []
         self._attempt = 0
+        self._spent_out = False
+        """Whether the run has ended for want of budget."""
         self._channels: int | None = None
         """Of the inputs, if the method maps them."""
 
     def start(self) -> None:
         """Checks that all parties agree, resumes if it can, and sends out the global model."""
-        state, fewest = self._state, self._mode.fewest_clients
-        hellos, config = dict(self._call("hello", self._everyone)), state.run_config()
-        for client, hello in hellos.items():
-            require_same_config("the server", config, f"client {client}", hello["run_config"])
-        state.make_schedule([hello["size"] for hello in hellos.values()])
-        if state.schedule.cohort_size < fewest:
-            raise ValueError(
-                f"secure aggregation needs {fewest} clients with data in a round, "
-                f"but there would be {state.schedule.cohort_size}"
-            )
-        built, wanted = state.plan, self._resume()
-        resumed = wanted is not None
+        state, built = self._state, self._state.plan
+        self._config = state.run_config()
+        saved = self._checkpoints.resume()
+        wanted = None if saved is None else self._resume(saved)
+        hellos = self._first_hellos([] if saved is None else saved["terms"]["clients' sizes"])
         self._channels = aligned_channels(state, hellos, self._default_method)
         if self._channels is None:
             state.statistics = None
@@ -84,23 +89,15 @@ class Server:
         restored = None
         if wanted is not None and (plan := resumed_plan(built, self._first_plan, wanted)) != built:
             restore_plan(state.model, plan)
-            restored = list(plan)
-        self._mode.start_server(self._checkpoints, resumed)
-        if not resumed:
+            restored = plan
+        self._mode.start_server(self._checkpoints, saved is not None)
+        if saved is None or list(state.sizes) != saved["terms"]["clients' sizes"]:
             self._save()
-        for client, spent in self._call(
-            "start",
-            self._everyone,
-            sizes=state.schedule.sizes,
-            global_state=state.state_dict(),
-            restored=restored,
-            aligns=self._channels is not None,
-        ):
-            state.record_spent(client, spent)
+        self._start_clients(hellos, restored)
         logger.info(
             "%s %s with %d clients after round %d of %d, in the privacy mode %s",
             type(self._settings.method).__name__,
-            "resumes" if resumed else "starts",
+            "starts" if saved is None else "resumes",
             len(self._everyone),
             state.round,
             self._settings.rounds,
@@ -108,12 +105,14 @@ class Server:
         )
 
     def rounds(self) -> Iterator[Round]:
-        """Runs the rounds that are left. One that loses a client is repeated without it."""
+        """Runs the rounds that are left. One that can't do without a lost client is repeated."""
         state = self._state
-        while state.round < self._settings.rounds:
+        while not self._is_over():
+            self._prepare_round()
             lost = len(self._channel.lost)
             try:
-                self._run_round()
+                if not self._run_round():
+                    continue
             except PeerError:
                 if len(self._channel.lost) == lost:
                     raise
@@ -123,14 +122,76 @@ class Server:
             except privacy.BudgetSpent:
                 message = f"the privacy budget is spent after {state.round} rounds, so the run ends"
                 warnings.warn(message, stacklevel=3)
+                self._spent_out = True
+                self._save()
                 break
-            self.broadcast("commit", attempt=self._attempt, global_state=state.state_dict())
+            self._broadcast("commit", attempt=self._attempt, global_state=state.state_dict())
+            # A client that missed the commit has not kept its memory of the round.
+            self._note_absent()
             self._save()
             logger.debug("round %d of %d is complete", state.round, self._settings.rounds)
             yield state.last_round()
         self.remember_plan()
-        self.broadcast("finish", spent=state.spent)
+        self._finish()
         logger.info("the run has finished after %d rounds", state.round)
+
+    def evaluate(self) -> dict[int, Any]:
+        return self._broadcast("evaluate")
+
+    def _first_hellos(self, saved_sizes: list[int]) -> dict[int, Any]:
+        """Greets the clients with which the run starts or resumes, and takes their sizes."""
+        state, fewest = self._state, self._mode.fewest_clients
+        hellos = dict(self._call("hello", self._everyone))
+        for client, hello in hellos.items():
+            self._require_agreement(f"client {client}", hello)
+        sizes = [hello["size"] for hello in hellos.values()]
+        if saved_sizes:
+            own, saved = ({"clients' sizes": list(each)} for each in (sizes, saved_sizes))
+            require_same_config("this run", own, f"the run in {state.folder}", saved)
+        state.set_sizes(sizes)
+        if state.schedule.cohort_size < fewest:
+            raise ValueError(
+                f"secure aggregation needs {fewest} clients with data in a round, "
+                f"but there would be {state.schedule.cohort_size}"
+            )
+        return hellos
+
+    def _require_agreement(self, party: str, hello: dict[str, Any]) -> None:
+        require_same_config("the server", self._config, party, hello["run_config"])
+        if difference := self._settings.lr_difference(hello["lr_schedule"]):
+            raise ValueError(f"the server and {party} disagree on {difference}")
+
+    def _start_clients(self, clients: Iterable[int], restored: Plan | None) -> None:
+        state = self._state
+        common = {
+            "run": self._checkpoints.run,
+            "sizes": state.sizes,
+            "global_state": state.state_dict(),
+            "restored": None if restored is None else list(restored),
+            "aligns": self._channels is not None,
+        }
+        # Release 0.1.0 kept one ledger at client level, at the server.
+        requests = {
+            client: {**common, "spent": state.spent.get(str(client), state.spent.get("server"))}
+            for client in clients
+        }
+        for client, spent in self._call_each("start", requests):
+            state.record_spent(client, spent)
+
+    def _is_over(self) -> bool:
+        return self._spent_out or self._state.round >= self._settings.rounds
+
+    def _prepare_round(self) -> None:
+        """Refuses a round that can't be completed, before anything is charged for it."""
+        if not self._has_enough():
+            fewest, left = self._mode.fewest_clients, len(self._members_present())
+            raise PeerError(f"a round needs {fewest} of the clients, and there remain {left}")
+
+    def _has_enough(self) -> bool:
+        return len(self._members_present()) >= self._mode.fewest_clients
+
+    def _finish(self) -> None:
+        self._broadcast("finish")
 
     def _follow_model(self) -> None:
         """Takes up the layers that were frozen or unfrozen, and the modes that were changed."""
@@ -159,11 +220,13 @@ class Server:
             if saved is not None and saved["state"]["round"] == state.round:
                 self._checkpoints.save(state.round, {**saved, "next plan": list(plan)})
 
-    def broadcast(self, request: str, **arguments: Any) -> dict[int, Any]:
-        """Calls every client that is present. Losing one here costs no round."""
-        replies = {}
+    def _broadcast(
+        self, request: str, clients: list[int] | None = None, **arguments: Any
+    ) -> dict[int, Any]:
+        """Calls these clients, or all that are present. Losing one here costs no round."""
+        replies, called = {}, self._present() if clients is None else clients
         with contextlib.suppress(PeerError):
-            for client, reply in self._call(request, self._present(), **arguments):
+            for client, reply in self._call(request, called, **arguments):
                 replies[client] = reply
         return replies
 
@@ -177,101 +240,116 @@ class Server:
         self._state.read_model()
         list(self._call("initialise", self._everyone, inputs=inputs))
 
-    def _run_round(self) -> None:
-        state, mode, schedule = self._state, self._mode, self._state.schedule
-        self._check_ready()
-        if self._absent != (absent := sorted(self._channel.lost | self._exhausted)):
-            self._absent = absent
-            state.roster += 1
-        present = [client for client in schedule.members if client not in self._absent]
-        method = self._settings.method
-        if isinstance(method, StatisticsMethod) and self._channels is not None:  # noqa: SIM102
-            if state.statistics is None or mode.repeats_statistics or method.resplit:
-                self._gather_statistics(method, present, self._channels)
-        charge = mode.charge_round()
+    def _run_round(self) -> bool:
+        """Returns False if it must begin again, with other clients in place of exhausted ones."""
+        state, mode, method = self._state, self._mode, self._settings.method
+        self._checkpoints.claim()
+        self._follow_model()
+        self._note_absent()
+        present = [client for client in state.schedule.members if client not in self._absent]
+        due = state.statistics is None or mode.repeats_statistics
+        aligns = isinstance(method, StatisticsMethod) and self._channels is not None
+        if aligns and due and not self._gather_statistics(present):
+            return False
         keys = self._join(mode.cohort(self._absent), training=True)
         if len(keys) < mode.fewest_clients and not mode.secret_cohort:
-            # Some have spent their budgets. Others take their places, if any are left.
-            return self._run_round()
-        planned = mode.round_sum(list(keys), charge)
+            return False
+        counted = state.schedule.members if mode.secret_cohort else list(keys)
         steps = sum(
-            schedule.sizes[client] * schedule.effective_steps(state.round, client)
-            for client in planned.candidates
-        ) / self._samples(planned.candidates)
-        total = self._collect("train", planned, keys, mean_effective_steps=steps)
+            state.sizes[client] * state.schedule.effective_steps(state.round, client)
+            for client in counted
+        ) / self._samples(counted)
+        total, clients = self._collect("train", keys, mean_effective_steps=steps)
         assert total is not None
+        share = self._settings.participation
+        if clients is not None:
+            share = self._samples(clients) / self._samples(present)
         with record_function("fastkl.server_update"):
-            loss = self._apply(total, planned.divisor / self._samples(present))
+            loss = self._apply(total, share)
         state.round += 1
-        state.outcome = None if mode.secret_cohort else list(keys), loss
+        state.outcome = clients, loss
         state.skew.warn_if_skewed(state.live_batchnorm)
+        return True
 
-    def _check_ready(self) -> None:
-        """Refuses a round that can't be completed, before anything is charged for it."""
-        left = len(set(self._state.schedule.members) - self._channel.lost)
-        if left < (fewest := self._mode.fewest_clients):
-            raise PeerError(f"a round needs {fewest} of the clients, and there remain {left}")
-        self._follow_model()
+    def _note_absent(self) -> None:
+        if self._absent != (absent := sorted(self._channel.lost | self._exhausted)):
+            self._absent = absent
+            self._state.roster += 1
 
-    def _gather_statistics(
-        self, method: StatisticsMethod, present: list[int], channels: int
-    ) -> None:
-        state = self._state
-
-        def average(previous: Tensor | None) -> Tensor | None:
-            charge = self._mode.charge_statistics(channels)
+    def _gather_statistics(self, present: list[int]) -> bool:
+        state, method, found = self._state, self._settings.method, None
+        assert isinstance(method, StatisticsMethod)
+        for _ in range(method.passes(self._settings.privacy)):
             keys = self._join(present, training=False)
-            planned = WeightedSum(list(keys), present, self._samples(keys), charge)
-            return self._collect("statistics", planned, keys, previous=previous)
-
-        found = method.aggregate_statistics(average(None), self._settings.privacy)
-        for _ in range(1, method.passes(self._settings.privacy)):
-            mean = average(found)
-            assert mean is not None
-            found = method.refine_statistics(found, mean, self._settings.privacy)
+            if len(keys) < self._mode.fewest_clients:
+                return False
+            mean, _clients = self._collect("statistics", keys, previous=found)
+            if found is None:
+                found = method.aggregate_statistics(mean, self._settings.privacy)
+            else:
+                assert mean is not None
+                found = method.refine_statistics(found, mean, self._settings.privacy)
         state.statistics = found
         self._save()
         for client, spent in self._call("fit", self._present(), statistics=state.statistics):
             state.record_spent(client, spent)
         logger.debug("%d clients have fitted the maps of their inputs", len(present))
+        return True
 
     def _join(self, cohort: Sequence[int], training: bool) -> Keys:
         """Starts an attempt at a sum. Returns the clients that can afford to take part."""
         state, keys = self._state, {}
+        self._mode.check_budget(training)
         self._attempt += 1
         news = {
             "attempt": self._attempt,
             "roster": state.roster,
+            "sizes": state.sizes,
             "spent": state.spent.get("server"),
             "plan": list(state.plan),
             "restarts": state.restarts,
         }
         for client, reply in self._call("join", cohort, training=training, **news):
-            state.record_spent(client, reply["spent"])
             if reply["joins"]:
                 keys[client] = reply["key"]
             else:
                 self._exhausted.add(client)
                 logger.info("client %d has spent its privacy budget, and trains no more", client)
-        able = set(state.schedule.members) - self._channel.lost - self._exhausted
-        if len(able) < self._mode.fewest_clients:
+        able = set(self._members_present()) - self._exhausted
+        if len(able) < self._mode.fewest_clients and self._has_enough():
             raise privacy.BudgetSpent
         return keys
 
     def _collect(
-        self, request: str, planned: WeightedSum, keys: Keys, **arguments: Any
-    ) -> Tensor | None:
-        """Calls the clients, and adds up their replies one at a time."""
-        arguments["keys"] = list(keys.values()) if self._settings.secure else None
-        requests = {
-            client: {"options": self._mode.upload_options(planned, client), **arguments}
-            for client in planned.clients
-        }
-        replies = self._channel.call(request, requests, self._handle)
-        uploads = (upload for _, upload in replies if upload is not None)
-        total = _add_up(uploads, len(keys), self._settings.secure)
+        self, request: str, keys: Keys, **arguments: Any
+    ) -> tuple[Tensor | None, list[int] | None]:
+        """Adds up the uploads one at a time. Returns their mean, and whose it is unless secret."""
+        mode, secure, training = self._mode, self._settings.secure, request == "train"
+        channels = None if training else self._channels
+        called = None if training and mode.secret_cohort else list(keys)
+        arguments |= {"clients": called, "keys": list(keys.values()) if secure else None}
+        heard: list[int] = []
+
+        def uploads() -> Iterator[Tensor]:
+            try:
+                for client, reply in self._call(request, keys, **arguments):
+                    self._state.record_spent(client, reply["spent"])
+                    heard.append(client)
+                    if reply["upload"] is not None:
+                        yield reply["upload"]
+            except PeerError:
+                # The others' uploads are paid for, and without masks they still add up.
+                if secure or not training or not heard or not self._has_enough():
+                    raise
+
+        total = _add_up(uploads(), len(keys), secure)
+        planned = mode.sum_of(called, channels)
+        if called is not None and heard != called:
+            divisor, planned, called = planned.divisor, mode.sum_of(heard), heard
+            assert total is not None
+            total *= divisor / planned.divisor
         with record_function("fastkl.aggregate"):
-            return self._mode.protect_sum(planned, total)
+            return mode.protect_sum(planned, total), called
 
     @torch.no_grad()
     def _apply(self, total: Tensor, cohort_share: float) -> float | None:
@@ -302,6 +380,8 @@ class Server:
             roster=state.roster,
             memory=contract.copied("context.memory", self._memory, trainer.device),
             shared=contract.copied("context.shared", state.shared, trainer.device),
+            momentum=self._settings.momentum,
+            weight_decay=self._settings.weight_decay,
         )
         change = method.update_server_state(context, mean)
         change = contract.checked_vector(method, "update_server_state", change, trainer.length)
@@ -321,34 +401,44 @@ class Server:
     def _present(self) -> list[int]:
         return [client for client in self._everyone if client not in self._channel.lost]
 
-    def _call(self, request: str, clients: Iterable[int], **arguments: Any) -> Iterator[Any]:
-        return self._channel.call(request, dict.fromkeys(clients, arguments), self._handle)
+    def _members_present(self) -> list[int]:
+        return [k for k in self._state.schedule.members if k not in self._channel.lost]
+
+    def _call(self, request: str, clients: Iterable[int], /, **arguments: Any) -> Iterator[Any]:
+        return self._call_each(request, dict.fromkeys(clients, arguments))
+
+    def _call_each(self, request: str, arguments: dict[int, dict[str, Any]]) -> Iterator[Any]:
+        return self._channel.call(request, arguments, self._handle)
 
     def _resume_config(self) -> dict[str, Any]:
-        """What a resumed run must share with the saved one, apart from the server's optimizer."""
-        config = {**self._state.run_config(), "clients' sizes": list(self._state.schedule.sizes)}
+        """What a resumed run must share with the saved one, besides the sizes and the optimizer."""
+        config = self._state.run_config()
         if not self._mode.calibrated_to_rounds:
             del config["rounds"]
         return config
 
     def _save(self) -> None:
+        state = self._state
+        if state.folder is None:
+            return
+        sizes = {"clients' sizes": list(state.sizes)}
         content = {
-            "terms": {**self._resume_config(), **self._optimizer.run_config()},
+            "terms": {**self._resume_config(), **sizes, **self._optimizer.run_config()},
+            "lr schedule": [self._settings.rounds, list(self._settings.lr_schedule.items())],
             "absent": self._absent,
-            "plans": {"first": list(self._first_plan), "last": list(self._state.plan)},
-            "state": self._state.state_dict(),
+            "spent out": self._spent_out,
+            "plans": {"first": list(self._first_plan), "last": list(state.plan)},
+            "state": {**state.state_dict(), "spent": state.spent},
             "memory": self._memory,
             "server_optimizer": self._optimizer.state_dict(),
         }
-        self._checkpoints.save(self._state.round, content)
+        self._checkpoints.save(state.round, content)
 
-    def _resume(self) -> Plan | None:
-        """Returns the plan with which the saved run was to go on, or None if there is no run."""
-        saved = self._checkpoints.load()
-        if saved is None:
-            return None
+    def _resume(self, saved: dict[str, Any]) -> Plan:
+        """Returns the plan with which the saved run was to go on."""
         state, origin = self._state, f"the run in {self._state.folder}"
-        terms, config = saved["terms"], self._resume_config()
+        terms = {name: value for name, value in saved["terms"].items() if name != "clients' sizes"}
+        config = self._resume_config()
         # What is trained may change, and the server's optimizer is compared once it follows that.
         fixed = [name for name in config if name != "trained parameters"]
         require_same_config(
@@ -367,7 +457,17 @@ class Server:
         optimizer_config, saved_config = self._optimizer.comparable(terms)
         config = {**self._resume_config(), **optimizer_config}
         require_same_config("this run", config, origin, saved_config)
-        self._state.load_state_dict(saved["state"])
+        rounds, schedule = saved.get("lr schedule", (None, []))
+        if difference := self._settings.lr_difference(schedule):
+            message = f"this run and {origin} disagree on {difference}"
+            if rounds == self._settings.rounds:
+                raise ValueError(message)
+            # A schedule that decays over the run is stretched when the run is made longer.
+            warnings.warn(f"{message}. The new schedule holds from here on", stacklevel=4)
+        state.load_state_dict(saved["state"])
+        state.spent = dict(saved["state"]["spent"])
+        # Without a budget for the whole run, more rounds bring more releases.
+        self._spent_out = saved.get("spent out", False) and rounds == self._settings.rounds
         # Release 0.1.0 saved neither a memory nor an optimizer for the server.
         self._absent, self._memory = saved["absent"], saved.get("memory", {})
         self._optimizer.load_state_dict(saved.get("server_optimizer"))
@@ -375,17 +475,24 @@ class Server:
 
 
 def _add_up(uploads: Iterator[Tensor], count: int, masked: bool) -> Tensor | None:
-    """The sum of `count` uploads, or None if there are none."""
+    """The sum of the uploads, or None if there are none. Masks cancel only among all `count`."""
     first = next(uploads, None)
     if first is None:
         return None
+    shape, device = first.shape, first.device
+    uploads = itertools.chain([first], uploads)
+    del first
 
     def vectors() -> Iterator[Tensor]:
         # The range is open while the consumer adds a vector, and not while a client trains.
-        for upload in itertools.chain([first], uploads):
+        for upload in uploads:
             with record_function("fastkl.aggregate"):
-                yield upload.flatten().to(first.device)
+                yield upload.flatten().to(device)
 
     if masked:
-        return privacy.unmask(vectors(), count).view(first.shape)
-    return privacy.weighted_sum(vectors(), [1.0] * count).view(first.shape)
+        return privacy.unmask(vectors(), count).view(shape)
+    each = vectors()
+    total = next(each).clone()
+    for vector in each:
+        total += vector
+    return total.view(shape)

@@ -1,5 +1,7 @@
 """A run's settings, and their description, by which processes and checkpoints are compared."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -7,8 +9,25 @@ from typing import Any
 import torch
 
 from fastkl import checks
-from fastkl.federated.methods import Method, contract
+from fastkl.federated.methods import FedSGD, Method, contract
 from fastkl.federated.protection import Protection
+
+_SAMPLED_ROUNDS = 1000
+
+
+class Default(float):
+    """A default that can be told from the same number given by the caller. FedSGD has others."""
+
+
+class DefaultInt(int):
+    """As `Default`."""
+
+
+def or_default(value: Any, other: Any = None) -> Any:
+    """What the caller gave. If that was nothing: `other`, or else the default as a plain number."""
+    if not isinstance(value, Default | DefaultInt):
+        return value
+    return +value if other is None else other
 
 
 @dataclass(frozen=True)
@@ -43,9 +62,34 @@ class Settings:
         checks.choice("secure", self.secure, (True, False))
         checks.choice("autocast", self.autocast, (None, torch.bfloat16))
         self.lr_in(0)
+        if isinstance(self.method, FedSGD):
+            for name, only in (("local_epochs", 1), ("participation", 1), ("delay", 0)):
+                if getattr(self, name) != only:
+                    raise ValueError(
+                        f"FedSGD takes one gradient from every client in a round, so {name} must "
+                        f"be {only}: its sampling_rate says how much data a round uses"
+                    )
 
     def lr_in(self, round: int) -> float:
         return checks.non_negative("lr", self.lr(round) if callable(self.lr) else self.lr)
+
+    @functools.cached_property
+    def lr_schedule(self) -> dict[int, float]:
+        """If `lr` is a function, its values in the first rounds and in some later ones."""
+        if not callable(self.lr):
+            return {}
+        spread = range(0, self.rounds, math.ceil(self.rounds / _SAMPLED_ROUNDS))
+        rounds = sorted({*range(min(self.rounds, _SAMPLED_ROUNDS)), *spread})
+        return {round: float(self.lr(round)) for round in rounds}
+
+    def lr_difference(self, other: list[list[float]]) -> str | None:
+        """Says where `lr_schedule` first differs from these pairs of a round and a rate."""
+        for round, theirs in other:
+            own = self.lr_schedule.get(int(round), theirs)
+            # Two machines may round a cosine differently.
+            if not math.isclose(own, theirs, rel_tol=1e-9, abs_tol=1e-15):
+                return f"the learning-rate schedule: in round {round}, {own:g} against {theirs:g}"
+        return None
 
     def run_config(self) -> dict[str, Any]:
         """What all parties, and a resumed run, must agree on."""

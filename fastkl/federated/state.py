@@ -1,17 +1,21 @@
 """What a process knows of the run: the global model, and what the server sends with it."""
 
 import warnings
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fastkl import checks
 from fastkl.copying import require_own_functions
 from fastkl.federated.methods.base import Memory
 from fastkl.federated.plan import Plan, read_plan
 from fastkl.federated.schedule import Schedule
 from fastkl.federated.settings import Settings, described
 from fastkl.federated.trainer import Loss, Trainer
+from fastkl.privacy.accountant import Release, checked_release
 from fastkl.skew import SkewWatch
 from fastkl.tensors import lazy_tensors
 
@@ -40,6 +44,10 @@ class RunState:
         self, model: nn.Module, loss: Loss, settings: Settings, folder: Path | None
     ) -> None:
         self.model, self.settings, self.folder = model, settings, folder
+        self.networked = False
+        """Whether sites come and go, and the server may restart without them."""
+        self.quorum = 1
+        """The fewest sites with which a network trains, if its settings name a number."""
         require_own_functions(model)
         self._loss = loss
         self.own_plan: Plan | None = None
@@ -59,7 +67,9 @@ class RunState:
         self.shared: Memory = {}
         """The method's state that the server sends to the clients."""
         self.spent: dict[str, list[Any]] = {}
-        """What each ledger has been charged, by its owner."""
+        """What the ledgers' owners have reported. A client in its own process hears of none,
+        unless it `trusts_server`."""
+        self.trusts_server = False
         self.outcome: tuple[list[int] | None, float | None] = None, None
         """The last round's clients and loss."""
         self._schedule: Schedule | None = None
@@ -112,8 +122,14 @@ class RunState:
         assert self._schedule is not None, "the clients' sizes are not known yet"
         return self._schedule
 
-    def make_schedule(self, sizes: list[int]) -> None:
-        self._schedule = self._schedule or Schedule(self.settings, sizes)
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Empty until the clients have told them."""
+        return () if self._schedule is None else self._schedule.sizes
+
+    def set_sizes(self, sizes: Sequence[int]) -> None:
+        if sizes is not self.sizes and tuple(sizes) != self.sizes:
+            self._schedule = Schedule(self.settings, sizes)
 
     def last_round(self) -> Round:
         return Round(self.round, *self.outcome)
@@ -121,6 +137,12 @@ class RunState:
     def record_spent(self, owner: int | str, charged: list[Any] | None) -> None:
         if charged is not None:
             self.spent[str(owner)] = charged
+
+    def hear_of_server(self, charged: list[Any] | None) -> None:
+        """At a client in its own process. Like any report, it can only add to what is known."""
+        if self.trusts_server and charged is not None:
+            known = counts(self.spent.get("server", [])) | counts(charged)
+            self.spent["server"] = [[*release, count] for release, count in known.items()]
 
     def run_config(self) -> dict[str, Any]:
         values = self.model.state_dict().values()
@@ -137,7 +159,7 @@ class RunState:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """What the server saves, and sends to the clients."""
+        """What the server saves, and sends to the clients, who hear nothing of each other's ε."""
         shared = {"roster": self.roster, **self.shared}
         if self.statistics is not None:
             shared["conclusion"] = self.statistics
@@ -145,7 +167,7 @@ class RunState:
             "round": self.round,
             "model": dict(self.model.state_dict()),
             "shared": shared,
-            "spent": self.spent,
+            "spent": {"server": self.spent.get("server")},
             "outcome": self.outcome,
             "restarts": self.restarts,
         }
@@ -155,11 +177,19 @@ class RunState:
         # In the server's own process there is nothing to copy.
         if state is not self._published:
             _load(self.model, state["model"])
-            self.round, self.spent, self.outcome = state["round"], state["spent"], state["outcome"]
+            self.round, self.outcome = state["round"], state["outcome"]
             self.shared = dict(state["shared"])
             self.roster = self.shared.pop("roster")
             self.statistics = self.shared.pop("conclusion", None)
             self.restarts = state.get("restarts", 0)
+
+
+def counts(charged: list[Any]) -> Counter[Release]:
+    """A ledger's entries. Raises TypeError or ValueError if no ledger could hold them."""
+    found: Counter[Release] = Counter()
+    for noise, rate, count in charged:
+        found[checked_release(noise, rate)] += checks.integer("a count", count)
+    return found
 
 
 def _load(model: nn.Module, values: dict[str, Any]) -> None:

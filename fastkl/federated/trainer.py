@@ -76,9 +76,12 @@ class Trainer:
 
     def update_buffers(self, mean: Tensor) -> None:
         """Takes the mean of `buffer_changes`."""
+        self.shared_buffers().update(mean)
+
+    def shared_buffers(self) -> SharedBuffers:
+        """Between turns."""
         with modes_of(self._model, self._plan):
-            buffers = SharedBuffers(self._model)
-        buffers.update(mean)
+            return SharedBuffers(self._model)
 
     def warn_of_lost_state(self) -> None:
         """At the end of a turn: names what the model counts on keeping, but no upload can hold."""

@@ -162,7 +162,6 @@ class Ledger:
                     f"for {rounds} more at noise multiplier {noise_multiplier:.4g}"
                 )
             self._store(self._after(noise_multiplier, rounds, sampling_rate))
-        logger.debug("charged %d releases at noise multiplier %.4g", rounds, noise_multiplier)
 
     def state_dict(self) -> dict[str, Any]:
         """Gives what has been charged, for a checkpoint.

@@ -90,6 +90,8 @@ def linear_run(values, protection, *, width=20_000, method=None, **options):
 
 
 ZEROS = [[0] * 2, [0] * 3, [0] * 5]
+HEAVIEST = (10 / 3) / (2 + 3 + 10 / 3)
+"""The largest weight among those at client level, where none counts for more than the mean."""
 
 
 class Failing(TensorDataset):

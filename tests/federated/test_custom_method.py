@@ -13,6 +13,7 @@ from fastkl import PeerError, federated, privacy
 from fastkl.federated import FedAlign, FedAvg, FedNova, FedProx, Method, PaperPrivacy, Privacy
 from tests.comm.ranks import results, run_ranks
 from tests.federated.federations import (
+    HEAVIEST,
     WHOLE,
     ZEROS,
     Failing,
@@ -119,8 +120,8 @@ def test_the_memory_of_a_round_that_is_repeated_is_forgotten():
     datasets = [dataset(0, 9), dataset(1, 9), Failing(*dataset(2, 9).tensors)]
     datasets[2].error = PeerError("its disk is gone")
     with pytest.warns(UserWarning, match="client 2 has dropped out"):
-        run = trained(Unruly(), datasets=datasets)
-    assert torch.equal(weights(run), weights(trained(Unruly(), datasets=datasets[:2])))
+        run = trained(Unruly(), datasets=datasets, secure=True)
+    assert torch.equal(weights(run), weights(trained(Unruly(), datasets=datasets[:2], secure=True)))
 
 
 def test_a_hyperparameter_named_rho_holds_no_data_back():
@@ -263,7 +264,7 @@ def test_at_client_level_all_of_an_upload_is_clipped_and_noised(options):
     )
     linear_run(ZEROS, Privacy("client", 1, 1e-5, colluding=0, seed=0), method=mine, **options)
     ((extra, share),), rate = seen, options.get("participation", 1)
-    deviation = privacy.calibrate(1, 1, 1e-5, sampling_rate=rate) * 0.5 / rate
+    deviation = privacy.calibrate(1, 1, 1e-5, sampling_rate=rate) * HEAVIEST / rate
     assert (len(extra), share) == (20_000, pytest.approx(rate))
     assert extra.square().mean().sqrt() == pytest.approx(deviation, rel=0.03)
 

@@ -220,7 +220,7 @@ def test_a_client_that_turns_nan_counts_as_zero():
 def test_a_thousand_clients_share_one_working_model():
     run = federation("FedAvg", datasets=[dataset(0, 2)] * 1000, rounds=1)
     assert len(next(run.run()).clients) == 1000
-    assert not any(client._memory or client._pending for client in run._clients.values())
+    assert not any(client._memory or client._trained for client in run._clients.values())
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import copy
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -9,22 +8,21 @@ from scipy import stats
 from torch import nn
 from torch.nn import functional as F
 
-from fastkl import PeerError, federated, privacy
+from fastkl import federated, privacy
 from fastkl.federated import Moments, PaperPrivacy, Privacy
 from fastkl.federated.alignment import release
 from fastkl.federated.modes import record_level
 from fastkl.federated.trainer import Trainer
 from fastkl.privacy import mechanisms
 from tests.federated.federations import (
+    HEAVIEST,
     WHOLE,
     ZEROS,
-    Failing,
     dataset,
     federation,
     linear_run,
     network,
     trained,
-    weights,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:with .* clients")
@@ -105,25 +103,25 @@ NEEDED = 2 * privacy.calibrate(1, 4, 1e-5)
 @pytest.mark.parametrize(
     ("protection", "options", "per_round", "trusted"),
     [
-        (Privacy("record", 1, 1e-5, clip=2), {}, NEEDED * math.sqrt(3) / 10, "to follow"),
-        (Privacy("client", 1, 1e-5, clip=2), {}, NEEDED * 0.5, "the server, and"),
+        (Privacy("record", 1, 1e-5, clip=2), {}, NEEDED * math.sqrt(3) / 10, "nobody outside"),
+        (Privacy("client", 1, 1e-5, clip=2), {}, NEEDED * HEAVIEST, "the server, and"),
         (
             Privacy("client", 1, 1e-5, clip=2),
             {"secure": True},
-            NEEDED * 0.5 * math.sqrt(3 / 2),
+            NEEDED * HEAVIEST * math.sqrt(3 / 2),
             "all but 1",
         ),
         (
             Privacy("client", 1, 1e-5, clip=2, colluding=0, hardened=True),
             {"secure": True},
-            NEEDED * 0.5,
+            NEEDED * HEAVIEST,
             "all but 0",
         ),
         (
             PaperPrivacy(1, 1e-5, clip=2),
             {},
             math.sqrt(8 * 4 * math.log(1.25e5) * 0.38),
-            "to follow",
+            "nobody outside",
         ),
     ],
 )
@@ -142,7 +140,7 @@ def test_secret_cohorts_are_noised_when_empty_and_divided_by_a_constant():
         ZEROS, Privacy("client", 2, 1e-5, seed=0), rounds=9, participation=0.1
     )
     multiplier = privacy.calibrate(2, 9, 1e-5, sampling_rate=0.1)
-    assert noise.std() == pytest.approx(3 * multiplier * 0.5 / 0.1, rel=0.03)
+    assert noise.std() == pytest.approx(3 * multiplier * HEAVIEST / 0.1, rel=0.03)
     assert 1.98 <= guarantee.epsilon <= 2
     assert str(guarantee).startswith("NOT PRIVATE")
 
@@ -233,65 +231,11 @@ def test_at_record_level_the_alignment_comes_from_the_noised_histogram_alone():
     run = trained(datasets=[data], privacy=Privacy("record", 1, 1e-5), rounds=1, batch_size=4000)
     noised = run._clients[0]._memory["histogram"]
     error = noised - release.HISTOGRAM.mean(data, (0, 1), 4000)
-    assert 0.4 < error.std() / (privacy.calibrate(0.1, 2, 1e-5) * math.sqrt(2) / 4000) < 1.8
+    assert 0.4 < error.std() / (privacy.calibrate(0.35, 2, 1e-5) * math.sqrt(2) / 4000) < 1.8
     refitted = federated.Alignment.fit_distribution(
         *release.distribution_from(noised, (0, 1)), run.target
     )
     torch.testing.assert_close(run.model_for(0)[0].state_dict(), refitted.state_dict())
-
-
-@pytest.mark.parametrize("unit", ["record", "client"])
-def test_a_resume_draws_fresh_noise_and_refunds_nothing(unit, tmp_path, another_machine):
-    data = Failing(*dataset(0, 10).tensors)
-    options = {"datasets": [data], "privacy": Privacy(unit, 1, 1e-5, seed=0), **WHOLE}
-    rounds = federation("FedAvg", folder=tmp_path / "crashed", **options).run()
-    next(rounds)
-    shutil.copytree(tmp_path / "crashed", tmp_path / "unbroken")
-    data.error = KeyboardInterrupt
-    with pytest.raises(KeyboardInterrupt):
-        next(rounds)
-    data.error = None
-    resumed = federation("FedAvg", folder=tmp_path / "crashed", **options)
-    another_machine()
-    unbroken = federation("FedAvg", folder=tmp_path / "unbroken", **options)
-    assert resumed.guarantee.epsilon > unbroken.guarantee.epsilon
-    assert next(resumed.run()).number == next(unbroken.run()).number == 2
-    assert not torch.equal(weights(resumed), weights(unbroken))
-    with pytest.warns(UserWarning, match="budget is spent after 3 rounds"):
-        list(resumed.run())
-    assert resumed.guarantee.epsilon == pytest.approx(1)
-    next((tmp_path / "crashed").rglob("ledger.pt")).unlink()
-    with pytest.raises(FileNotFoundError, match="what has been spent is unknown"):
-        federation("FedAvg", folder=tmp_path / "crashed", **options)
-
-
-def test_a_dropout_is_charged_one_round():
-    datasets = [dataset(0, 5), dataset(1, 5), Failing(*dataset(2, 5).tensors)]
-    datasets[2].error = PeerError("its disk is gone")
-    run = federation("FedAvg", datasets=datasets, privacy=Privacy("client", 1, 1e-5), secure=True)
-    with pytest.warns(UserWarning, match="client 2 has dropped out|budget is spent"):
-        assert [round.clients for round in run.run()] == [[0, 1]] * 3
-    assert run.guarantee.epsilon == pytest.approx(1)
-
-
-def test_a_round_with_too_few_clients_is_refused_before_it_is_charged():
-    datasets = [dataset(0, 5), Failing(*dataset(1, 5).tensors)]
-    datasets[1].error = PeerError("its disk is gone")
-    run = federation("FedAvg", datasets=datasets, privacy=Privacy("client", 1, 1e-5), secure=True)
-    with pytest.warns(UserWarning, match="dropped out"), pytest.raises(PeerError, match="needs 2"):
-        list(run.run())
-    one_round = privacy.epsilon(privacy.calibrate(1, 4, 1e-5), 1, 1e-5)
-    assert run.guarantee.epsilon == pytest.approx(one_round)
-
-
-def test_statistics_count_even_if_their_round_fails():
-    datasets = [dataset(0, 5), Failing(*dataset(1, 5).tensors)]
-    run = federation(datasets=datasets, privacy=Privacy("record", 1, 1e-5), **WHOLE)
-    datasets[1].error = OSError("its disk is gone")
-    with pytest.raises(OSError, match="disk"):
-        list(run.run())
-    one_release = privacy.epsilon(privacy.calibrate(0.1, 2, 1e-5), 1, 1e-5)
-    assert run.guarantee.epsilon == pytest.approx(one_release)
 
 
 def test_buffers_never_leave_a_private_client():

@@ -6,6 +6,7 @@ from fastkl.federated.methods.fedavg import FedAvg
 from fastkl.federated.methods.fednova import FedNova
 from fastkl.federated.methods.fedprox import FedProx
 from fastkl.federated.methods.fedrdn import FedRDN
+from fastkl.federated.methods.fedsgd import FedSGD
 from fastkl.federated.methods.scaffold import SCAFFOLD
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "FedNova",
     "FedProx",
     "FedRDN",
+    "FedSGD",
     "Method",
     "RoundContext",
     "ServerContext",

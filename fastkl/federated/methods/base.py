@@ -57,6 +57,8 @@ class ServerContext(NamedTuple):
         memory: State that stays at the server, empty at first. It is checkpointed.
         shared: State that is checkpointed and also sent to every client, after every round. The
             keys "roster" and "conclusion" are reserved.
+        momentum: The run's `momentum`.
+        weight_decay: The run's `weight_decay`.
     """
 
     round: int
@@ -67,6 +69,8 @@ class ServerContext(NamedTuple):
     roster: int
     memory: Memory
     shared: Memory
+    momentum: float = 0.0
+    weight_decay: float = 0.0
 
 
 class Method:

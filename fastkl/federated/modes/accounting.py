@@ -1,29 +1,49 @@
 """What the private modes share: their ledgers, the division of the budget, and the guarantee."""
 
 import functools
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
+import numpy as np
 from torch import nn
 
 from fastkl.batchnorm import live_batchnorm
 from fastkl.federated.checkpoints import RoundCheckpoints
+from fastkl.federated.local_data import LocalData
 from fastkl.federated.methods import contract
 from fastkl.federated.methods.base import Memory
-from fastkl.federated.modes.base import PrivacyMode
+from fastkl.federated.modes.base import Charged, LoadBatch, PrivacyMode
 from fastkl.federated.plan import Plan, modes_of
 from fastkl.federated.protection import Guarantee, Privacy, Protection
-from fastkl.federated.state import RunState
+from fastkl.federated.randomness import TorchStream
+from fastkl.federated.state import RunState, counts
+from fastkl.federated.trainer import Trainer
 from fastkl.privacy import Ledger, accountant
 from fastkl.privacy.accountant import Release
 
-STATISTICS_SHARE = 0.1
+STATISTICS_SHARE = 0.35
 """Statistics get the noise with which they alone would spend this share of ε."""
+_FORMAT_1_SHARE = 0.1
+_SAME_NOISE = 0.02
+"""By how much two versions of the accountant may differ on one calibration."""
+
+Owner = int | str
+"""Of a ledger: a client, or "server"."""
 
 _calibrate = functools.lru_cache(maxsize=4096)(accountant.calibrate_rest)
 
 
+class Calibration(NamedTuple):
+    """The two kinds of release that an owner makes."""
+
+    statistics: Release | None
+    training: Release
+
+
 class AccountedMode(PrivacyMode):
-    """A mode in which every release is charged to a ledger before it is made."""
+    """A mode in which each client keeps a ledger, and charges it before anything leaves."""
 
     trusted: str
     """Who must be trusted, in the words of the guarantee."""
@@ -33,7 +53,11 @@ class AccountedMode(PrivacyMode):
         super().__init__(state)
         self._statistics = contract.declared_statistics(state.settings.method, privacy)
         self._privacy = privacy
-        self._ledgers: dict[int | str, Ledger] = {}
+        self._ledgers: dict[Owner, Ledger] = {}
+        self._calibrations: dict[Owner, Calibration] = {}
+        self._rehearsed: dict[int, Trainer] = {}
+        self._format_1 = False
+        """Whether the run began under release 0.1.0, whose choices it then keeps."""
         if state.own_plan is not None:
             self.check_plan(state.plan)
 
@@ -48,14 +72,12 @@ class AccountedMode(PrivacyMode):
         return {name: memory[name] for name in self._statistics if name in memory}
 
     def guarantee(self) -> Guarantee:
-        """From what the ledgers were charged, and never from what was planned."""
+        """From what the ledgers were charged. No report can take it below this process's own."""
         privacy, unit = self._privacy, self._privacy.unit
-        ledgers = [
-            [(Release(noise, rate), count) for noise, rate, count in charged]
-            for charged in self._state.spent.values()
-        ]
+        ledgers = [*map(self._charged, self._ledgers), *self._state.spent.values()]
+        spent = (accountant.total_epsilon(counts(each).items(), privacy.delta) for each in ledgers)
         return Guarantee(
-            max((accountant.total_epsilon(each, privacy.delta) for each in ledgers), default=0.0),
+            max(spent, default=0.0),
             privacy.delta,
             unit,
             f"one {unit}'s data is added or removed, and the clients' sizes are public",
@@ -63,42 +85,91 @@ class AccountedMode(PrivacyMode):
             privacy.seed is None,
         )
 
-    def _statistics_release(self) -> Release:
-        privacy = self._privacy
-        assert isinstance(privacy, Privacy)
-        budget = STATISTICS_SHARE * privacy.epsilon
-        return Release(accountant.calibrate(budget, len(self._statistics), privacy.delta))
+    def start_server(self, checkpoints: RoundCheckpoints, resumed: bool) -> None:
+        self._format_1 = checkpoints.legacy
 
-    def _training_release(self, count: int, rate: float) -> Release:
-        """With its noise, `count` releases spend what the declared statistics leave of ε."""
-        privacy, statistics = self._privacy, len(self._statistics)
-        assert isinstance(privacy, Privacy)
-        others = ((self._statistics_release(), statistics),) if statistics else ()
-        return Release(_calibrate(privacy.epsilon, count, privacy.delta, rate, others), rate)
+    def start_client(self, client: int, checkpoints: RoundCheckpoints, resumed: bool) -> None:
+        self._format_1 = checkpoints.legacy
+        self._open_ledger(client, checkpoints, resumed)
 
-    def _open_ledger(self, owner: int | str, checkpoints: RoundCheckpoints, resumed: bool) -> None:
-        file, privacy = checkpoints.ledger_file, self._privacy
-        if file is not None and resumed and not file.exists():
-            raise FileNotFoundError(f"{file} is missing, so what has been spent is unknown")
-        budget = privacy.epsilon if isinstance(privacy, Privacy) else None
-        ledger = self._ledgers[owner] = Ledger(budget, privacy.delta, file=file)
-        ledger.load_state_dict(ledger.state_dict())  # Creates the file.
-        self._record_spent(owner)
+    def recall_spent(self, client: int, earlier: Charged) -> None:
+        """It can only raise the ledger, which may have come back from a backup, or not at all."""
+        ledger, told = self._ledgers[client], counts(earlier)
+        if told <= (own := counts(self._charged(client))):
+            return
+        kinds = [each for each in self._calibration(client) if each is not None]
+        if not all(each in own or _nearest(each, kinds) for each in told):
+            raise ValueError("it reports a release that these settings would never make")
+        if not self._within_limit(own | told):
+            raise ValueError("it reports more releases than these settings allow")
+        ledger.load_state_dict({**ledger.state_dict(), "charged": earlier})
+        del self._calibrations[client]
 
-    def _charge(self, owner: int | str, release: Release, count: int, planned: int) -> None:
-        """Pays for `count` of the `planned` releases, or raises BudgetSpent."""
-        ledger, (noise, rate) = self._ledgers[owner], release
+    def report_spent(self, client: int) -> Charged | None:
+        return self._charged(client)
+
+    def rehearse(self, client: int, data: LocalData, load: LoadBatch) -> None:
+        """Once for each plan. Nothing of the result is kept."""
+        trainer = self._state.trainer
+        if self._rehearsed.get(client) is not trainer:
+            with trainer.local_model(), TorchStream(0, trainer.device):
+                self._rehearse_step(trainer, load(np.zeros(2, int)))
+            self._rehearsed[client] = trainer
+
+    def _rehearse_step(self, trainer: Trainer, batch: tuple[object, object]) -> None:
+        trainer.gradients(*batch)
+
+    def _planned(self, owner: Owner) -> tuple[int, float]:
+        """How many releases the owner's training makes in the whole run, and at what rate."""
+        raise NotImplementedError
+
+    def _calibration(self, owner: Owner) -> Calibration:
+        """The noise that spends ε. Once the ledger holds a kind of release, its noise stays."""
+        if owner not in self._calibrations:
+            privacy, saved = self._privacy, list(counts(self._charged(owner)))
+            assert isinstance(privacy, Privacy)
+            statistics, others = None, ()
+            if declared := len(self._statistics):
+                share = _FORMAT_1_SHARE if self._format_1 else STATISTICS_SHARE
+                fresh = Release(
+                    accountant.calibrate(share * privacy.epsilon, declared, privacy.delta)
+                )
+                statistics = _nearest(fresh, saved) or fresh
+                others = ((statistics, declared),)
+            count, rate = self._planned(owner)
+            kept = [each for each in saved if each != statistics and each.sampling_rate == rate]
+            training = max(kept, default=None) or Release(
+                _calibrate(privacy.epsilon, count, privacy.delta, rate, others), rate
+            )
+            self._calibrations[owner] = Calibration(statistics, training)
+        return self._calibrations[owner]
+
+    def _open_ledger(self, owner: Owner, checkpoints: RoundCheckpoints, must_exist: bool) -> None:
+        if owner not in self._ledgers:
+            privacy = self._privacy
+            budget = privacy.epsilon if isinstance(privacy, Privacy) else None
+            self._ledgers[owner] = checkpoints.ledger(budget, privacy.delta, must_exist=must_exist)
+
+    def _within_limit(self, charged: Counter[Release]) -> bool:
+        assert isinstance(self._privacy, Privacy)
+        spent = accountant.total_epsilon(charged.items(), self._privacy.delta)
+        return spent <= self._privacy.epsilon
+
+    def _affords_training(self, owner: Owner, count: int) -> bool:
+        ledger, (noise, rate) = self._ledgers[owner], self._calibration(owner).training
         # Checking all that is planned at once spares the accountant a run for each charge.
-        left = max(0, planned - ledger.charged(noise, sampling_rate=rate))
-        ledger.can_afford(noise, left, sampling_rate=rate)
-        ledger.charge(noise, count, sampling_rate=rate)
-        self._record_spent(owner)
+        left = self._planned(owner)[0] - ledger.charged(noise, sampling_rate=rate)
+        if left > count and ledger.can_afford(noise, left, sampling_rate=rate):
+            return True
+        return ledger.can_afford(noise, count, sampling_rate=rate)
 
-    def _record_spent(self, owner: int | str) -> list[Any]:
-        """In this process too, so that its guarantee is true even if the server is gone."""
-        charged = self._ledgers[owner].state_dict()["charged"]
-        self._state.record_spent(owner, charged)
-        return charged
+    def _charge(self, owner: Owner, release: Release, count: int = 1) -> None:
+        """Raises BudgetSpent if the budget does not cover it."""
+        noise, rate = release
+        self._ledgers[owner].charge(noise, count, sampling_rate=rate)
+
+    def _charged(self, owner: Owner) -> Charged:
+        return self._ledgers[owner].state_dict()["charged"]
 
     def _misdeclared(self, what: str) -> ValueError:
         return ValueError(
@@ -120,3 +191,13 @@ def _refuse_batch_statistics(model: nn.Module) -> None:
             f"{name or 'the model'} is a {type(module).__name__} that is live, and no noise covers "
             f"its statistics. With privacy, {advice}"
         )
+
+
+def _nearest(release: Release, others: Iterable[Release]) -> Release | None:
+    """The one that stands for the same calibration, if any does."""
+
+    def distance(other: Release) -> float:
+        return abs(math.log(other.noise_multiplier / release.noise_multiplier))
+
+    alike = (other for other in others if other.sampling_rate == release.sampling_rate)
+    return min((each for each in alike if distance(each) < _SAME_NOISE), key=distance, default=None)

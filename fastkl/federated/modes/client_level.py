@@ -1,36 +1,44 @@
 """The three modes that protect all of a client's data. They differ in who adds the noise.
 
 Clients train without noise. Whatever one sends, be it statistics or a method's upload, is clipped
-as a single vector, and the server's ledger is charged once for each sum. A client takes its clip
-and its noise from the server's request, so every mode here trusts the server to ask for the right
-ones.
+as a single vector, and its own ledger is charged once for it.
 """
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 from torch import Tensor
 
 from fastkl import privacy
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.methods.statistics import StatisticsMethod
-from fastkl.federated.modes.accounting import AccountedMode
-from fastkl.federated.modes.base import Charge, WeightedSum
+from fastkl.federated.modes.accounting import AccountedMode, Calibration, Owner
+from fastkl.federated.modes.base import Charged, WeightedSum
 from fastkl.federated.protection import PaperPrivacy, Privacy
 from fastkl.federated.randomness import Secrets
-from fastkl.federated.state import RunState
+from fastkl.federated.state import RunState, counts
 from fastkl.privacy.accountant import Release
 
 _FEW_CLIENTS = 100
 
 
 class ClientLevel(AccountedMode):
-    """The clipping and the charging, which the three modes share."""
+    """The weights, the clipping and the charging, which the three modes share."""
+
+    def weight(self, client: int) -> float:
+        """The noise must hide the heaviest client, so none counts for more than the mean size."""
+        schedule = self._state.schedule
+        size = schedule.sizes[client]
+        return size if self._format_1 else min(size, schedule.mean_size)
 
     def start_server(self, checkpoints: RoundCheckpoints, resumed: bool) -> None:
-        self._open_ledger("server", checkpoints, resumed)
+        super().start_server(checkpoints, resumed)
+        if self._format_1:
+            # Release 0.1.0 kept the only ledger there. The clients take up what it holds.
+            self._open_ledger("server", checkpoints, must_exist=True)
+            self._state.record_spent("server", self._charged("server"))
         if (clients := len(self._state.schedule.members)) < _FEW_CLIENTS:
             warnings.warn(
                 f"with {clients} clients, the noise that hides one leaves little to learn from: "
@@ -38,58 +46,69 @@ class ClientLevel(AccountedMode):
                 stacklevel=2,
             )
 
-    def charge_statistics(self, channels: int) -> Charge | None:
-        if not self._statistics:
-            return None
-        method, release = self._settings.method, self._statistics_release()
-        assert isinstance(method, StatisticsMethod)
-        bound = method.statistics_bound(channels)
-        self._charge("server", release, 1, 1)
-        return Charge(bound, release.noise_multiplier)
+    def start_client(self, client: int, checkpoints: RoundCheckpoints, resumed: bool) -> None:
+        super().start_client(client, checkpoints, resumed and not checkpoints.legacy)
 
     def check_statistics(self, statistics: Tensor | None) -> None:
-        # Statistics that were not declared would be sent without a charge, and so without noise.
+        # Statistics that were not declared would have no share of the budget.
         if (statistics is not None) != bool(self._statistics):
             raise self._misdeclared("sends none" if statistics is None else "sends some")
 
-    def charge_round(self) -> Charge:
-        rounds = self._settings.rounds
-        rate = self._settings.participation if self.secret_cohort else 1.0
-        release = self._training_release(rounds, rate)
-        self._charge("server", release, 1, rounds)
-        return Charge(self._privacy.clip, release.noise_multiplier)
+    def can_afford(self, client: Owner, training: bool) -> bool:
+        if training:
+            return self._affords_training(client, 1)
+        release = self._calibration(client).statistics
+        return release is None or self._ledgers[client].can_afford(release.noise_multiplier)
 
-    def upload_options(self, planned: WeightedSum, client: int) -> dict[str, Any]:
-        options = super().upload_options(planned, client)
-        if planned.charge is not None:
-            options["clip"] = planned.charge.clip
-            options["noise_std"] = self._client_noise(planned, options["weight"])
-            options["release"] = self._ledgers["server"].releases
-        return options
+    def charge(self, client: Owner, training: bool) -> None:
+        self._charge(client, self._release(client, training))
 
-    def protect_upload(self, client: int, vector: Tensor, options: dict[str, Any]) -> Tensor:
-        weights, clip, noise_std = [options["weight"]], options["clip"], options["noise_std"]
-        if noise_std is None:
-            return privacy.weighted_sum([vector], weights, clip=clip)
-        seed = Secrets(self._privacy, "upload", client, options["release"]).noise_seed()
-        hardened = self._privacy.hardened
+    def protect_upload(self, client: int, vector: Tensor, planned: WeightedSum) -> Tensor:
+        weight = self.weight(client) / planned.divisor
         return privacy.noisy_aggregate(
-            [vector], weights, clip=clip, noise_std=noise_std, seed=seed, hardened=hardened
+            [vector],
+            [weight],
+            clip=self._clip(planned),
+            noise_std=self._client_noise(client, planned, weight),
+            seed=self._secrets(client, "upload").noise_seed(),
+            hardened=self._privacy.hardened,
         )
 
-    def _client_noise(self, planned: WeightedSum, weight: float) -> float | None:
-        """The standard deviation of what a client adds to its weighted upload, if anything."""
+    def _client_noise(self, client: int, planned: WeightedSum, weight: float) -> float:
+        """The standard deviation of what a client adds to its weighted upload."""
         raise NotImplementedError
 
-    def _sum_noise(self, planned: WeightedSum) -> float:
-        """The standard deviation that hides the largest client that could be in the sum."""
-        assert planned.charge is not None
-        largest = max(self._state.schedule.sizes[client] for client in planned.candidates)
-        return planned.charge.clip * planned.charge.noise_multiplier * largest / planned.divisor
+    def _sum_noise(self, owner: Owner, planned: WeightedSum) -> float:
+        """The standard deviation that hides the heaviest client that could be in the sum."""
+        multiplier = self._release(owner, planned.channels is None).noise_multiplier
+        return self._clip(planned) * multiplier * planned.largest / planned.divisor
+
+    def _clip(self, planned: WeightedSum) -> float:
+        if planned.channels is None:
+            return self._privacy.clip
+        assert isinstance(self._settings.method, StatisticsMethod)
+        return self._settings.method.statistics_bound(planned.channels)
+
+    def _release(self, owner: Owner, training: bool) -> Release:
+        calibration = self._calibration(owner)
+        release = calibration.training if training else calibration.statistics
+        assert release is not None
+        return release
+
+    def _planned(self, owner: Owner) -> tuple[int, float]:
+        return self._settings.rounds, self._settings.participation if self.secret_cohort else 1.0
+
+    def _secrets(self, owner: Owner, purpose: str) -> Secrets:
+        """For the owner's next release."""
+        context = () if owner == "server" else (owner,)
+        return Secrets(self._privacy, purpose, *context, self._ledgers[owner].releases + 1)
 
 
 class TrustedServer(ClientLevel):
-    """`Privacy("client", ...)`: the server sees each clipped upload, and noises their sum."""
+    """`Privacy("client", ...)`: the server sees each clipped upload, and noises their sum.
+
+    The server's ledger counts the sums. A client's own limits how many uploads it gives.
+    """
 
     trusted = "the server, and the network that leads to it"
 
@@ -97,38 +116,48 @@ class TrustedServer(ClientLevel):
         super().__init__(state, privacy)
         # Sampling amplifies privacy only if whoever sees the sum can't know who is in it.
         self.secret_cohort = state.settings.participation < 1
+        state.trusts_server = True
+
+    def start_server(self, checkpoints: RoundCheckpoints, resumed: bool) -> None:
+        super().start_server(checkpoints, resumed)
+        self._open_ledger("server", checkpoints, resumed)
+        self._state.record_spent("server", self._charged("server"))
+
+    def check_budget(self, training: bool) -> None:
+        if not self.can_afford("server", training):
+            raise privacy.BudgetSpent
 
     def cohort(self, absent: Collection[int]) -> list[int]:
         if not self.secret_cohort:
             return super().cohort(absent)
-        draw, rate = self._secrets("cohort").random.random, self._settings.participation
+        draw = self._secrets("server", "cohort").random.random
+        rate = self._settings.participation
         return [k for k in self._state.schedule.members if draw() < rate and k not in absent]
 
-    def round_sum(self, clients: list[int], charge: Charge | None) -> WeightedSum:
-        """Nothing but the sum may depend on a secret cohort, so its expected size divides it."""
-        if not self.secret_cohort:
-            return super().round_sum(clients, charge)
-        schedule = self._state.schedule
-        expected = sum(schedule.sizes) * self._settings.participation
-        return WeightedSum(clients, schedule.members, expected, charge)
-
     def protect_sum(self, planned: WeightedSum, total: Tensor | None) -> Tensor | None:
-        if planned.charge is None:
+        training = planned.channels is None
+        if not training and not self._statistics:
             return total
         if total is None:  # An empty cohort must look like any other.
             trainer = self._state.trainer
             length = self._settings.method.upload_length(trainer.length)
             total = trainer.params[0].new_zeros(length, dtype=trainer.dtype)
-        seed, hardened = self._secrets("noise").noise_seed(), self._privacy.hardened
-        deviation = self._sum_noise(planned)
+        seed, hardened = self._secrets("server", "noise").noise_seed(), self._privacy.hardened
+        deviation = self._sum_noise("server", planned)
+        self.charge("server", training)
+        self._state.record_spent("server", self._charged("server"))
         noised = privacy.add_noise(total.flatten(), deviation, seed=seed, hardened=hardened)
         return noised.view_as(total)
 
-    def _client_noise(self, planned: WeightedSum, weight: float) -> None:
-        return None
+    def recall_spent(self, client: int, earlier: Charged) -> None:
+        """The server's own ledger is the one that counts."""
 
-    def _secrets(self, purpose: str) -> Secrets:
-        return Secrets(self._privacy, purpose, self._ledgers["server"].releases)
+    def report_spent(self, client: int) -> None:
+        """Nothing, since the counts would tell who was in the secret cohorts."""
+
+    def protect_upload(self, client: int, vector: Tensor, planned: WeightedSum) -> Tensor:
+        weight = self.weight(client) / planned.divisor
+        return privacy.weighted_sum([vector], [weight], clip=self._clip(planned))
 
 
 class SharedNoise(ClientLevel):
@@ -147,28 +176,37 @@ class SharedNoise(ClientLevel):
             "clients"
         )
 
-    def _client_noise(self, planned: WeightedSum, weight: float) -> float:
-        return self._sum_noise(planned) / math.sqrt(len(planned.clients) - self._colluding)
+    def _client_noise(self, client: int, planned: WeightedSum, weight: float) -> float:
+        honest = len(planned.candidates) - self._colluding
+        return self._sum_noise(client, planned) / math.sqrt(honest)
 
 
 class PaperNoise(ClientLevel):
-    """`PaperPrivacy`: each client adds all the noise of eq. 44, and the ledger has no limit."""
+    """`PaperPrivacy`: each client adds all the noise of eq. 44.
 
-    trusted = "the server to follow the protocol"
-    repeats_statistics = True
+    There is no budget. A client makes up to twice the planned releases, which allows for repeats.
+    """
+
+    trusted = "nobody outside the site"
     calibrated_to_rounds = False
 
     def __init__(self, state: RunState, setting: PaperPrivacy) -> None:
         super().__init__(state, setting)
-        multiplier = privacy.paper_noise_multiplier(setting.epsilon_per_release, setting.delta)
-        self._release = Release(multiplier)
+        noise = Release(privacy.paper_noise_multiplier(setting.epsilon_per_release, setting.delta))
+        self._noise = Calibration(noise, noise)
+        self.repeats_statistics = True
 
-    def _statistics_release(self) -> Release:
-        return self._release
+    def weight(self, client: int) -> float:
+        return self._state.schedule.sizes[client]
 
-    def _training_release(self, count: int, rate: float) -> Release:
-        return self._release
+    def can_afford(self, client: Owner, training: bool) -> bool:
+        return self._within_limit(counts(self._charged(client)) + Counter([self._noise.training]))
 
-    def _client_noise(self, planned: WeightedSum, weight: float) -> float:
-        assert planned.charge is not None
-        return weight * (planned.charge.clip * planned.charge.noise_multiplier)
+    def _within_limit(self, charged: Counter[Release]) -> bool:
+        return charged.total() <= 2 * self._settings.rounds * (1 + len(self._statistics))
+
+    def _calibration(self, owner: Owner) -> Calibration:
+        return self._calibrations.setdefault(owner, self._noise)
+
+    def _client_noise(self, client: int, planned: WeightedSum, weight: float) -> float:
+        return weight * (self._clip(planned) * self._noise.training.noise_multiplier)

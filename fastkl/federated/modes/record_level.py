@@ -4,6 +4,8 @@ A client releases its noised gradients, and each statistic that the method decla
 sees nothing else of the data, so whatever it uploads is post-processing.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastkl import privacy
 from fastkl.federated.alignment import release
-from fastkl.federated.alignment.inputs import Images
-from fastkl.federated.checkpoints import RoundCheckpoints
+from fastkl.federated.local_data import LocalData
+from fastkl.federated.methods import FedSGD
 from fastkl.federated.methods.base import Memory
 from fastkl.federated.methods.statistics import StatsContext
-from fastkl.federated.modes.accounting import AccountedMode
-from fastkl.federated.modes.base import LoadBatch, LocalGradients
-from fastkl.federated.protection import Privacy
+from fastkl.federated.modes.accounting import AccountedMode, Owner
+from fastkl.federated.modes.base import LoadBatch, LocalGradients, WeightedSum
 from fastkl.federated.randomness import Secrets, TorchStream
-from fastkl.federated.state import RunState
 from fastkl.federated.trainer import Trainer
-from fastkl.privacy.accountant import Release
 
 _GRADIENT_ELEMENTS = 1 << 26
 """How many elements of per-sample gradients are held at a time."""
@@ -31,76 +30,84 @@ _GRADIENT_ELEMENTS = 1 << 26
 class RecordLevel(AccountedMode):
     """Protects each sample. The server sees only values that the client has already noised."""
 
-    # A client without a folder opens a new ledger whenever the server tells it to start.
-    trusted = "the server to follow the protocol"
+    trusted = "nobody outside the site"
+    resends = True
 
-    def __init__(self, state: RunState, privacy: Privacy) -> None:
-        super().__init__(state, privacy)
-        self._paid: set[int] = set()
-        self._rehearsed: Trainer | None = None
+    def can_afford(self, client: int, training: bool) -> bool:
+        return not training or self._affords_training(client, self._steps(client))
 
-    def start_client(self, client: int, checkpoints: RoundCheckpoints, resumed: bool) -> None:
-        self._open_ledger(client, checkpoints, resumed)
-
-    def report_spent(self, client: int) -> list[Any]:
-        return self._record_spent(client)
-
-    def rehearse(self, client: int, load: LoadBatch) -> None:
-        """Once for each plan in a process. Nothing of the result is kept."""
-        trainer = self._state.trainer
-        if trainer is not self._rehearsed:
-            indices = self._state.schedule.parts(client, self._state.round)[1][[0, 0]]
-            with trainer.local_model(), TorchStream(0, trainer.device):
-                trainer.rehearse_per_sample(load(indices))
-            self._rehearsed = trainer
-
-    def join(self, client: int, training: bool) -> bool:
-        """All of a round's steps are paid for before the first is taken."""
-        self._paid.discard(client)
+    def charge(self, client: int, training: bool) -> None:
+        """Statistics were paid for when they were noised."""
         if training:
-            schedule = self._state.schedule
-            steps, planned = schedule.steps(self._state.round, client), schedule.total_steps(client)
-            try:
-                self._charge(client, self._step_release(client), steps, planned)
-            except privacy.BudgetSpent:
-                return False
-            self._paid.add(client)
-        return True
+            self._charge(client, self._calibration(client).training, self._steps(client))
 
-    def gradients(self, client: int, load: LoadBatch) -> LocalGradients:
+    def gradients(
+        self, client: int, data: LocalData, load: LoadBatch, planned: WeightedSum
+    ) -> LocalGradients:
+        for gradient in self._noised_gradients(client, data, load, planned):
+            yield self._state.trainer.split(gradient), 0.0  # The loss is secret.
+
+    def sampled_gradient(
+        self, client: int, data: LocalData, load: LoadBatch, planned: WeightedSum
+    ) -> tuple[Tensor, float]:
+        (gradient,) = self._noised_gradients(client, data, load, planned)
+        return gradient, 0.0
+
+    def _noised_gradients(
+        self, client: int, data: LocalData, load: LoadBatch, planned: WeightedSum
+    ) -> Iterator[Tensor]:
         """Each step noises the sum of clipped gradients of a secret Poisson sample."""
-        if client not in self._paid:
-            raise RuntimeError(f"client {client} was asked for a round it has not paid for")
-        self._paid.remove(client)
-        state, clip, hardened = self._state, self._privacy.clip, self._privacy.hardened
-        multiplier, rate = self._step_release(client)
-        indices = state.schedule.parts(client, state.round)[1]
-        secrets = self._secrets("steps", client)
+        state, steps, hardened = self._state, self._steps(client), self._privacy.hardened
+        multiplier, rate = self._calibration(client).training
+        deviation = multiplier * self._privacy.clip * self._noise_share(planned)
+        units = state.schedule.parts(client, state.round)[1]
+        secrets = self._secrets("steps", client, ahead=steps)
         # Dropout's masks follow a sample's place in the batch, so they too must be secret, and the
         # method's hooks must not draw from this stream.
         stream = TorchStream(secrets.random.getrandbits(63), state.trainer.device)
-        for _ in range(state.schedule.steps(state.round, client)):
-            draws = np.frombuffer(secrets.random.randbytes(8 * len(indices)), np.uint64)
-            batch = indices[draws <= np.uint64(max(0, int(rate * 2**64) - 1))]
+        for _ in range(steps):
+            draws = np.frombuffer(secrets.random.randbytes(8 * len(units)), np.uint64)
+            batch = units[draws <= np.uint64(max(0, int(rate * 2**64) - 1))]
             with stream:
-                total = clipped_sum(state.trainer, load(batch) if len(batch) else None, clip)
-            seed = secrets.noise_seed()
-            total = privacy.add_noise(total, multiplier * clip, seed=seed, hardened=hardened)
-            # The true size of the batch is secret, and so is the loss.
-            yield state.trainer.split(total.div_(rate * len(indices))), 0.0
+                total = self._clipped_sum(data, load, batch)
+            total = privacy.add_noise(
+                total, deviation, seed=secrets.noise_seed(), hardened=hardened
+            )
+            # The true size of the batch is secret.
+            yield total.div_(rate * len(units))
 
-    def stats_context(self, client: int, images: Images, memory: Memory) -> StatsContext:
+    def _noise_share(self, planned: WeightedSum) -> float:
+        """The part of a step's standard deviation that this client adds."""
+        return 1.0
+
+    def _clipped_sum(self, data: LocalData, load: LoadBatch, units: np.ndarray) -> Tensor:
+        trainer, clip = self._state.trainer, self._privacy.clip
+        if not len(units):
+            return clipped_sum(trainer, None, clip)
+        sums = (clipped_sum(trainer, load(samples), clip) for samples in self._loads(units))
+        return functools.reduce(Tensor.add_, sums)
+
+    def _loads(self, samples: np.ndarray) -> Iterator[np.ndarray]:
+        """FedSGD's batch may not fit in memory. Another method's is near `batch_size`."""
+        one_step = isinstance(self._settings.method, FedSGD)
+        size = self._settings.batch_size if one_step else max(256, 2 * self._settings.batch_size)
+        return (samples[first : first + size] for first in range(0, len(samples), size))
+
+    def stats_context(self, client: int, data: LocalData, memory: Memory) -> StatsContext:
         """The method gets no images, but only the noised means that it has declared."""
         schedule = self._state.schedule
+        units = schedule.parts(client, self._state.round)[0]
+        images = data.subset(units)
 
         def noised_mean(statistic: release.Statistic, value_range: release.Range) -> Tensor:
             if statistic.name not in self._statistics:
                 raise self._misdeclared(f"asks for {statistic.name!r}")
             if statistic.name not in memory:
                 release.warn_if_clamped(client, images, value_range)
-                count, noise = schedule.part_sizes(client)[0], self._statistics_release()
-                mean = statistic.mean(images, value_range, count)
-                self._charge(client, noise, 1, len(self._statistics))
+                count, noise = len(units), self._calibration(client).statistics
+                assert noise is not None
+                mean = statistic.mean(images, value_range, count, data.groups_of(units))
+                self._charge(client, noise)
                 deviation = noise.noise_multiplier * (statistic.bound(len(mean)) / count)
                 seed = self._secrets("statistics", client).noise_seed()
                 noised = privacy.add_noise(mean.flatten(), deviation, seed=seed)
@@ -113,22 +120,35 @@ class RecordLevel(AccountedMode):
         if unused := [name for name in self._statistics if name not in memory]:
             raise self._misdeclared(f"never releases {unused}")
 
-    def _step_release(self, client: int) -> Release:
-        schedule = self._state.schedule
-        rate = min(1.0, self._settings.batch_size / schedule.part_sizes(client)[1])
-        return self._training_release(schedule.total_steps(client), rate)
+    def _rehearse_step(self, trainer: Trainer, batch: tuple[Any, Any]) -> None:
+        trainer.rehearse_per_sample(batch)
 
-    def _secrets(self, purpose: str, client: int) -> Secrets:
-        return Secrets(self._privacy, purpose, client, self._ledgers[client].releases)
+    def _steps(self, client: int) -> int:
+        return self._state.schedule.steps(self._state.round, client)
+
+    def _planned(self, owner: Owner) -> tuple[int, float]:
+        client, schedule, method = int(owner), self._state.schedule, self._settings.method
+        if isinstance(method, FedSGD):
+            return self._settings.rounds, float(method.sampling_rate)
+        rate = min(1.0, self._settings.batch_size / schedule.part_sizes(client)[1])
+        return schedule.total_steps(client), rate
+
+    def _secrets(self, purpose: str, client: int, ahead: int = 0) -> Secrets:
+        """Seeded noise follows the ledger's count, as it is once the release has been charged."""
+        return Secrets(self._privacy, purpose, client, self._ledgers[client].releases + ahead)
+
+
+def per_sample_rows(trainer: Trainer, batch: tuple[Any, Any]) -> Iterator[Tensor]:
+    """The samples' gradients in order, as many at a time as memory allows."""
+    size = max(1, _GRADIENT_ELEMENTS // trainer.length)
+    for first in range(0, len(tree_leaves(batch)[0]), size):
+        yield trainer.per_sample(_sliced(batch, slice(first, first + size)))
 
 
 def clipped_sum(trainer: Trainer, batch: tuple[Any, Any] | None, clip: float) -> Tensor:
     """The sum of each sample's clipped gradient, which one sample moves by at most `clip`."""
     total = trainer.params[0].new_zeros(trainer.length, dtype=trainer.dtype)
-    count = 0 if batch is None else len(tree_leaves(batch)[0])
-    size = max(1, _GRADIENT_ELEMENTS // trainer.length)
-    for first in range(0, count, size):
-        rows = trainer.per_sample(_sliced(batch, slice(first, first + size)))
+    for rows in () if batch is None else per_sample_rows(trainer, batch):
         total += privacy.weighted_sum(rows, [1.0] * len(rows), clip=clip)
     return total
 

@@ -1,0 +1,178 @@
+"""The server over a network, where sites come and go between rounds."""
+
+import contextlib
+import logging
+import time
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from fastkl.comm.peer import PeerError, require_same_config
+from fastkl.federated import replies
+from fastkl.federated.server import Server
+
+if TYPE_CHECKING:
+    from fastkl.network.channel import NetworkChannel
+
+logger = logging.getLogger(__name__)
+
+LONGEST_FAREWELL = 60.0
+"""Seconds for which a finished run waits to give its model to the sites that are away."""
+_POLL = 1.0
+"""Seconds between looks at the quorum, which a revocation can lower."""
+_EACH_MACHINES_OWN = "autocast", "trained parameters"
+"""The first follows the hardware. The second changes in mid-run, and the server's holds."""
+
+
+class Coordinator(Server):
+    """Trains while a quorum is present. Whoever connects is greeted, and given the run's state."""
+
+    _channel: "NetworkChannel"
+
+    def __init__(self, *arguments: Any, timeout: float, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._farewell = min(timeout, LONGEST_FAREWELL)
+        self._sizes = [0] * len(self._everyone)
+        """0 for a site that has never come."""
+        self._at_the_end: set[int] | None = None
+        """The sites that have heard that the run is over, once it is."""
+
+    def evaluate(self) -> dict[int, Any]:
+        if self._at_the_end is None:
+            found = super().evaluate()
+        else:
+            found = self._reach("evaluate", self._at_the_end)
+        return {site: reply[0] for site, reply in sorted(found.items()) if reply}
+
+    def _first_hellos(self, saved_sizes: list[int]) -> dict[int, Any]:
+        if len(saved_sizes) > len(self._sizes):
+            raise ValueError(
+                f"the run in {self._state.folder} has {len(saved_sizes)} sites, but this network "
+                f"has {len(self._sizes)}"
+            )
+        saved = saved_sizes + [0] * (len(self._sizes) - len(saved_sizes))
+        self._sizes, hellos = list(saved), dict[int, Any]()
+        while not self._is_over() and not self._is_enough(list(hellos)):
+            self._show_pause(len(hellos))
+            arrived = self._channel.admit(_POLL)
+            # A site that leaves before the start may come back with other data.
+            for site in self._channel.lost.union(arrived):
+                hellos.pop(site, None)
+                self._sizes[site] = saved[site]
+            hellos |= self._greet(arrived)
+        self._state.set_sizes(self._sizes)
+        return dict(sorted(hellos.items()))
+
+    def _greet(self, sites: list[int]) -> dict[int, Any]:
+        """The hellos of those of the sites that belong in this run."""
+        hellos = {}
+        with contextlib.suppress(PeerError):
+            for site, hello in self._call("hello", sites):
+                try:
+                    self._require_agreement(self._channel.names[site], hello)
+                    self._require_same_data(site, hello)
+                except (TypeError, ValueError) as error:
+                    self._refuse(site, str(error))
+                else:
+                    hellos[site], self._sizes[site] = hello, hello["size"]
+        return hellos
+
+    def _require_agreement(self, party: str, hello: dict[str, Any]) -> None:
+        own, theirs = (
+            {name: value for name, value in config.items() if name not in _EACH_MACHINES_OWN}
+            for config in (self._config, hello["run_config"])
+        )
+        require_same_config("the coordinator", own, party, theirs)
+        if difference := self._settings.lr_difference(hello["lr_schedule"]):
+            raise ValueError(f"the coordinator and {party} disagree on {difference}")
+
+    def _require_same_data(self, site: int, hello: dict[str, Any]) -> None:
+        name, size = self._channel.names[site], hello["size"]
+        if (before := self._sizes[site]) not in (0, size):
+            raise ValueError(f"{name}'s size is {size}, but it began the run with {before}")
+        if self._channels and size and hello["channels"] != self._channels:
+            raise ValueError(
+                f"{name}'s inputs have {hello['channels']} channels, but the others' have "
+                f"{self._channels}"
+            )
+
+    def _welcome(self, wait: float) -> list[int]:
+        """Brings the sites that have connected up to date. Returns those that are now present."""
+        if not (hellos := self._greet(self._channel.admit(wait))):
+            return []
+        if tuple(self._sizes) != self._state.sizes:
+            self._state.set_sizes(self._sizes)
+            self._save()
+        plan = self._state.plan
+        self._start_clients(hellos, None if plan == self._first_plan else plan)
+        return [site for site in hellos if site not in self._channel.lost]
+
+    def _start_clients(self, *arguments: Any) -> None:
+        with contextlib.suppress(PeerError):
+            super()._start_clients(*arguments)
+
+    def _prepare_round(self) -> None:
+        self._welcome(0)
+        while not self._has_enough():
+            self._show_pause(len(self._present()))
+            self._welcome(_POLL)
+        self._channel.set_round(self._state.round + 1)
+
+    def _has_enough(self) -> bool:
+        return self._is_enough(self._present())
+
+    def _is_enough(self, present: list[int]) -> bool:
+        holders = sum(self._sizes[site] > 0 for site in present)
+        cohort = max(1, round(self._settings.participation * sum(map(bool, self._sizes))))
+        if min(holders, cohort) >= (fewest := self._mode.fewest_clients):
+            return len(present) >= self._channel.quorum
+        if len(present) >= len(self._everyone) - len(self._channel.revoked):
+            raise ValueError(
+                f"a round needs {fewest} sites with data, but with all present it would have "
+                f"{min(holders, cohort)}"
+            )
+        return False
+
+    def _show_pause(self, present: int) -> None:
+        needed = max(self._channel.quorum, self._mode.fewest_clients)
+        note = f"waiting for sites: {present} of the {needed} needed"
+        self._channel.set_round(self._state.round, note)
+
+    def _finish(self) -> None:
+        self._channel.set_round(self._state.round, "handing out the final model")
+        everyone = set(self._everyone) - self._channel.revoked
+        self._at_the_end = set(self._reach("finish", everyone))
+        if missing := [self._channel.names[site] for site in sorted(everyone - self._at_the_end)]:
+            warnings.warn(
+                f"the run is over, but {', '.join(missing)} may lack the final model: start the "
+                "coordinator again together with them",
+                stacklevel=4,
+            )
+        self._channel.set_round(self._state.round, "finished")
+
+    def _reach(self, request: str, sites: set[int]) -> dict[int, Any]:
+        """After the last round: calls these sites, and waits a while for those that are away."""
+        found, deadline = self._broadcast(request), time.monotonic() + self._farewell
+        while sites - set(found) and (left := deadline - time.monotonic()) > 0:
+            back = self._welcome(min(left, _POLL))
+            for each in dict.fromkeys(("finish", request)):
+                answered = self._broadcast(each, back)
+            found |= answered
+        return found
+
+    def _call_each(self, request: str, arguments: dict[int, dict[str, Any]]) -> Iterator[Any]:
+        """A site whose reply makes no sense is refused, and the run goes on without it."""
+        check, failure = replies.Check(request, self._state, self._mode), None
+        for site, reply in super()._call_each(request, arguments):
+            if check.passes(reply):
+                yield site, reply
+            else:
+                reason = f"{self._channel.names[site]}'s reply to {request!r} is malformed"
+                self._refuse(site, reason)
+                failure = PeerError(reason, site)
+        if failure is not None:
+            raise failure
+
+    def _refuse(self, site: int, reason: str) -> None:
+        logger.warning("a site is refused: %s", reason)
+        self._channel.drop(site, reason, final=True)

@@ -1,0 +1,78 @@
+"""Whether a site's reply has the form that the server can compute with."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastkl import checks
+from fastkl.federated.modes import PrivacyMode
+from fastkl.federated.state import RunState, counts
+
+
+class Check:
+    """For the replies to one request. A method `_<request>` raises if a reply is malformed."""
+
+    def __init__(self, request: str, state: RunState, mode: PrivacyMode) -> None:
+        self._request, self._state, self._mode = request, state, mode
+        self._shapes: list[torch.Size | None] = []
+        """What an upload must be like, once that is known."""
+
+    def passes(self, reply: Any) -> bool:
+        try:
+            getattr(self, f"_{self._request}", lambda reply: None)(reply)
+        except (TypeError, ValueError, KeyError):
+            return False
+        return True
+
+    def _hello(self, reply: Any) -> None:
+        _require(isinstance(reply, dict) and isinstance(reply["run_config"], dict))
+        checks.integer("size", reply["size"], 0)
+        checks.choice("kind", reply["kind"], ("images", "features", "other", None))
+        if reply["channels"] is not None:
+            checks.integer("channels", reply["channels"])
+        _require(all(len(pair) == 2 for pair in reply["lr_schedule"]))
+
+    def _start(self, spent: Any) -> None:
+        if spent is not None:
+            counts(spent)
+
+    _fit = _start
+
+    def _join(self, reply: Any) -> None:
+        _require(isinstance(reply, dict) and isinstance(reply["joins"], bool))
+        key = reply["key"]
+        if reply["joins"] and self._state.settings.secure:
+            _require(len(bytes.fromhex(key)) == 32)
+
+    def _statistics(self, reply: Any) -> None:
+        _require(isinstance(reply, dict))
+        self._start(reply["spent"])
+        upload = reply["upload"]
+        if upload is not None:
+            _require(isinstance(upload, Tensor))
+            if self._state.settings.secure:
+                _require(upload.dtype == torch.int64)
+            else:
+                _require(upload.is_floating_point() and math.isfinite(upload.sum()))
+        shape = None if upload is None else upload.shape
+        self._shapes = self._shapes or [shape]
+        _require(shape == self._shapes[0])
+
+    def _train(self, reply: Any) -> None:
+        if not self._shapes:
+            trainer = self._state.trainer
+            length = self._state.settings.method.upload_length(trainer.length)
+            if self._mode.sends_loss_and_buffers:
+                length += trainer.shared_buffers().length() + 2
+            self._shapes = [torch.Size([length])]
+        self._statistics(reply)
+
+    def _evaluate(self, reply: Any) -> None:
+        _require(isinstance(reply, list) and len(reply) <= 1)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("the reply is malformed")

@@ -1,0 +1,226 @@
+"""Federations over mutual TLS, whose parties are threads that come and go."""
+
+import shutil
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from fastkl import PeerError
+from fastkl.federated import FedAlign, FedSGD, Privacy
+from fastkl.federated.client import Client
+from fastkl.network import Refused, add_site
+from tests.federated.federations import SIZES, dataset, federation, network, trained, weights
+from tests.network.support import PATIENCE, in_thread, make_network, until
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PRIVATE = {"privacy": Privacy("record", 2, 1e-5, seed=0), "batch_size": 99}
+
+
+class Party:
+    """Runs a member to the end, or until it is killed after round `last`."""
+
+    def __init__(self, net, site, method="FedAvg", *, last=None, each=None, data=None, **options):
+        self.rounds, self.run = [], None
+        # Threads share torch's random numbers, so the model is built here and has no dropout.
+        options = {"model": network(), "timeout": PATIENCE, **options}
+        if site is not None:
+            options["datasets"] = [data or dataset(site, (*SIZES, 9)[site])]
+        folder = net / ("coordinator" if site is None else f"site{site}")
+
+        def work():
+            with federation(method, network=folder, **options) as self.run:
+                for round in self.run.run():
+                    self.rounds.append(round)
+                    if each:
+                        each(self, round.number)
+                    if round.number == last:
+                        return None
+                return self.run.evaluate(lambda site, _: site)
+
+        self.job = in_thread(work)
+
+    def result(self):
+        return self.job.result(PATIENCE)
+
+
+def assert_all_end_with(expected, *parties):
+    for party in parties:
+        party.result()
+        assert torch.equal(weights(party.run), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("SCAFFOLD", {"participation": 0.7}),
+        (FedAlign(order=2), PRIVATE),
+        (FedSGD(1), {**PRIVATE, "secure": True}),
+    ],
+)
+def test_it_equals_the_simulation(method, options, tmp_path):
+    simulated = trained(method, model=network(), **options)
+    net = make_network(tmp_path)
+    parties = [Party(net, site, method, **options) for site in (2, 0, None, 1)]
+    assert_all_end_with(weights(simulated), *parties)
+    assert [party.result() for party in parties] == [{2: 2}, {0: 0}, {0: 0, 1: 1, 2: 2}, {1: 1}]
+    assert parties[2].run.guarantee == simulated.guarantee
+
+
+class Dying(torch.utils.data.TensorDataset):
+    """Its site is killed in the third round, when the others have paid for it."""
+
+    party = None
+
+    def __getitem__(self, index):
+        if self.party and len(self.party.rounds) == 2:
+            raise KeyboardInterrupt
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_killed_site_is_waited_for_and_costs_no_budget(secure, tmp_path):
+    options = {**PRIVATE, "secure": secure}
+    expected = weights(trained("FedAvg", model=network(), **options))
+    net, data = make_network(tmp_path), Dying(*dataset(2, SIZES[2]).tensors)
+    data.party = Party(net, 2, data=data, **options)
+    parties = [Party(net, site, **options) for site in (None, 0, 1)]
+    assert isinstance(data.party.job.exception(PATIENCE), KeyboardInterrupt)
+    until(lambda: "waiting for sites: 2 of the 3" in parties[0].run.network.status().note)
+    parties.append(Party(net, 2, **options))
+    assert_all_end_with(expected, *parties)
+    assert [round.number for round in parties[-1].rounds] == [3, 4]
+    assert [party.run.guarantee.epsilon for party in parties] == pytest.approx([2] * 4)
+
+
+def test_a_restarted_coordinator_resumes_while_its_sites_wait_to_be_scored(tmp_path):
+    scores = []
+
+    def score(party, number):
+        if party.run.is_server and number == 2:
+            return
+        found = party.run.evaluate(lambda site, _: number)
+        if party.run.is_server:
+            scores.append(found)
+
+    expected = weights(trained("SCAFFOLD", model=network()))
+    net = make_network(tmp_path)
+    sites = [Party(net, site, "SCAFFOLD", each=score) for site in range(3)]
+    Party(net, None, "SCAFFOLD", each=score, last=2).result()
+    assert_all_end_with(expected, Party(net, None, "SCAFFOLD", each=score), *sites)
+    assert scores == [dict.fromkeys(range(3), number) for number in (1, 3, 4)]
+
+
+def test_a_late_site_catches_up_and_is_aligned(tmp_path):
+    net, late = make_network(tmp_path, quorum=2), []
+    method, options = FedAlign(order=2), {**PRIVATE, "model": network()}
+
+    def bring_in(party, number):
+        if number == 2:
+            late.append(Party(net, 2, method, **options))
+            until(lambda: party.run.network.status().sites[2].connected)
+
+    coordinator = Party(net, None, method, each=bring_in, **PRIVATE)
+    sites = [Party(net, site, method, **PRIVATE) for site in (0, 1)]
+    coordinator.result()
+    assert_all_end_with(weights(coordinator.run), *sites, *late)
+    assert [round.clients for round in coordinator.rounds] == [[0, 1]] * 2 + [[0, 1, 2]] * 2
+    assert isinstance(late[0].run.model_for(2), nn.Sequential)
+    assert 0 < late[0].run.guarantee.epsilon < sites[0].run.guarantee.epsilon
+
+
+def test_a_site_that_missed_the_end_gets_the_final_model(tmp_path):
+    net, gone = make_network(tmp_path, quorum=2), threading.Event()
+
+    def wait_for_all(party, number):
+        if number == 1:
+            until(lambda: all(site.connected for site in party.run.network.status().sites))
+        if number == 2:
+            gone.wait(PATIENCE)
+
+    early = Party(net, 2, last=2)
+    parties = [Party(net, None, each=wait_for_all), Party(net, 0), Party(net, 1)]
+    early.result()
+    gone.set()
+    until(lambda: "final model" in parties[0].run.network.status().note)
+    back = Party(net, 2)
+    assert parties[0].result() == {0: 0, 1: 1, 2: 2}
+    assert_all_end_with(weights(parties[0].run), *parties, back)
+    assert (back.rounds, back.run.rounds_done) == ([], 4)
+
+
+def test_a_site_on_a_new_machine_with_no_files_has_not_got_its_budget_back(
+    tmp_path, another_machine
+):
+    net = make_network(tmp_path, 1)
+    coordinator, first = Party(net, None, **PRIVATE), Party(net, 0, last=2, **PRIVATE)
+    first.result()
+    shutil.rmtree(net / "site0" / "checkpoints")
+    another_machine()
+    second = Party(net, 0, **PRIVATE)
+    second.result(), coordinator.result()
+    assert second.run.guarantee.epsilon == pytest.approx(2)
+
+
+def test_a_site_that_is_added_joins_once_the_coordinator_restarts(tmp_path):
+    net = make_network(tmp_path, 2)
+    sites = [Party(net, site) for site in range(2)]
+    Party(net, None, last=2).result()
+    add_site(net, "site2")
+    parties = [Party(net, None), Party(net, 2), *sites]
+    parties[0].result()
+    assert_all_end_with(weights(parties[0].run), *parties)
+    assert [round.clients for round in parties[0].rounds] == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": 0.5}, "the coordinator and site1 disagree on the lr"),
+        ({"data": dataset(1, 5)}, "site1's size is 5, but it began the run with 37"),
+    ],
+)
+def test_a_site_that_returns_changed_is_refused_and_the_run_goes_on(options, message, tmp_path):
+    expected, net = (
+        weights(trained("FedAvg", model=network(), sizes=SIZES[:2])),
+        make_network(tmp_path, 2),
+    )
+    parties = [Party(net, None), Party(net, 0)]
+    Party(net, 1, last=1).result()
+    with pytest.raises(Refused, match=message):
+        Party(net, 1, **options).result()
+    assert_all_end_with(expected, Party(net, 1), *parties)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        None,
+        {"upload": torch.zeros(3), "spent": None},
+        {"upload": torch.full((181,), torch.nan), "spent": None},
+        {"upload": torch.zeros(181), "spent": [[-1, 1, 1]]},
+    ],
+)
+def test_a_malformed_upload_is_refused_and_the_run_goes_on(reply, tmp_path, monkeypatch):
+    honest, faults = Client._train, [reply]
+
+    def train(client, **arguments):
+        return faults.pop() if client._index == 0 and faults else honest(client, **arguments)
+
+    expected = weights(trained("FedAvg", model=network(), sizes=SIZES[:2], rounds=1))
+    monkeypatch.setattr(Client, "_train", train)
+    net = make_network(tmp_path, 2)
+    parties = [Party(net, None, rounds=1), Party(net, 1, rounds=1)]
+    with pytest.raises(PeerError, match="site0's reply to 'train' is malformed"):
+        Party(net, 0, rounds=1).result()
+    assert_all_end_with(expected, Party(net, 0, rounds=1), *parties)
+
+
+def test_what_can_not_work_is_refused_before_connecting(tmp_path):
+    site = make_network(tmp_path) / "site0"
+    with pytest.raises(ValueError, match="datasets has 2 entries"):
+        federation(sizes=[5, 5], network=site)
+    with pytest.raises(ValueError, match="lazy"):
+        federation(model=nn.LazyLinear(3), network=site)
