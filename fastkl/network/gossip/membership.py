@@ -111,9 +111,14 @@ class Membership:
         awaited = set(self.last.members) - self._gone - self._waiting.keys()
         if len((awaited - self._cut) | here.keys() | candidates.keys()) >= self._roll.quorum:
             awaited -= self._cut
-        training = any(a.occasion in (Occasion.STEP, Occasion.REGROUP) for a in here.values())
-        if training or not (here or awaited - self._cut):
-            self._dismiss(s for s in self._waiting if s not in here and s not in candidates)
+        deserted = not (here or awaited - self._cut) and bool(self.last.number or candidates)
+        # A call by a site that was dropped is answered once it is known not to be the run's last.
+        self._dismiss(
+            site
+            for site, own in self._waiting.items()
+            if site not in here and site not in candidates
+            if deserted or any(_trains_on(other, own.steps) for other in here.values())
+        )
         if not here:
             if len(candidates) < self._roll.quorum:
                 self._deadline, self._in_grace = None, False
@@ -264,3 +269,7 @@ def _place(attendance: Attendance) -> str:
     if attendance.occasion == Occasion.REGROUP:
         return "step()"  # A site whose copying failed comes with fewer steps than the rest.
     return f"{attendance.topic} after {attendance.steps} steps"
+
+
+def _trains_on(attendance: Attendance, steps: int) -> bool:
+    return attendance.occasion == Occasion.REGROUP or attendance.steps > steps
