@@ -10,7 +10,7 @@ from fastkl.recipes.folder import RunFolder
 FOLDER = "baselines"
 _BETWEEN_CLIENTS = {
     *("graph", "gossip_every", "message_bits", "participation", "delay", "mu", "align", "rho"),
-    *("privacy", "epsilon", "delta", "clip", "secure"),
+    *("label_aware", "paper_rho", "resplit", "privacy", "epsilon", "delta", "clip", "secure"),
 }
 
 
