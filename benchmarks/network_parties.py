@@ -1,0 +1,73 @@
+"""Runs a coordinator and its sites as processes on the loopback interface, and times the rounds."""
+
+import contextlib
+import itertools
+import multiprocessing
+import re
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from fastkl.federated import FedAvg, Federation
+from fastkl.network import create_network
+
+LR, BATCH = 0.01, 4
+"""A site has one batch, so a round's time is mostly what the library adds to it."""
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def peak_megabytes():
+    """Of this process alone. getrusage would count that of the one which started it."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def batch(site, shape, classes):
+    generator = torch.Generator().manual_seed(site)
+    inputs = torch.randn(BATCH, *shape, generator=generator)
+    return inputs, torch.randint(classes, (BATCH,), generator=generator)
+
+
+@contextlib.contextmanager
+def forked(work, count):
+    """Runs `work(site)` in each of `count` processes. gRPC must not have started yet."""
+    torch.optim.SGD([torch.zeros(1)])  # Its slow imports are then made once, for all of them.
+    context = multiprocessing.get_context("fork")
+    processes = [context.Process(target=work, args=[site], daemon=True) for site in range(count)]
+    for process in processes:
+        process.start()
+    yield
+    for process in processes:
+        process.join()
+        assert process.exitcode == 0
+
+
+def gaps(times):
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def run_fedavg(model, sites, rounds, shape, classes):
+    """Returns the seconds of each round but the first. This process is the coordinator."""
+
+    def run(name, datasets):
+        options = {"rounds": rounds, "batch_size": BATCH, "lr": LR, "momentum": 0.0}
+        loss = torch.nn.functional.cross_entropy
+        with Federation(model, loss, datasets, FedAvg(), network=net / name, **options) as party:
+            return [(time.perf_counter(), round.clients) for round in party.run()]
+
+    def site(index):
+        run(f"site{index}", [torch.utils.data.TensorDataset(*batch(index, shape, classes))])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        net = Path(scratch)
+        create_network(net, [f"site{index}" for index in range(sites)], free_address())
+        with forked(site, sites):
+            times, cohorts = zip(*run("coordinator", []), strict=True)
+    assert cohorts == (list(range(sites)),) * rounds
+    return gaps(times)
