@@ -1,6 +1,6 @@
 """Times a ResNet-18 message between a coordinator and one site. network_link.sh runs it.
 
-Usage: network_link.py FOLDER [RATE_IN_BITS]. A plain TCP socket moves the same bytes for comparison.
+Usage: network_link.py FOLDER [RATE_IN_BITS]. A plain TCP socket then moves as many bytes.
 Both ends are on one host, so they read the same clock.
 """
 

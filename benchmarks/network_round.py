@@ -17,7 +17,7 @@ import torch
 from benchmarks import network_parties as parties
 from fastkl import models
 
-SITES, ROUNDS, TURNS, SHAPE, CLASSES = 8, 5, 2, (3, 64, 64), 1000
+SITES, ROUNDS, TURNS, SHAPE, CLASSES = 8, 4, 2, (3, 64, 64), 1000
 
 
 def with_fastkl(model, scratch):

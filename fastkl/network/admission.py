@@ -8,7 +8,7 @@ from fastkl.checks import abridged
 from fastkl.network import settings, study
 from fastkl.network.certificates import Identity
 from fastkl.network.errors import Refused
-from fastkl.network.frames import PROTOCOL, Frame, printable
+from fastkl.network.frames import PROTOCOL, RawFrame, printable
 from fastkl.network.member import Member, with_current_roster
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Admission:
             raise Refused(f"the certificate of {name} {lapse}")
         return site
 
-    def check(self, holder: Identity, first: Frame) -> tuple[int, dict[str, Any]]:
+    def check(self, holder: Identity, first: RawFrame) -> tuple[int, dict[str, Any]]:
         """The site's number and its hello."""
         self.refresh()
         member, name, site = self.member, holder.name, self.site_of(holder)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastkl.comm.errors import DivergenceError, PeerError
 from fastkl.network import frames, rpc, settings
 from fastkl.network.errors import Disconnected, ProtocolError, Refused
-from fastkl.network.frames import Ending, Frame, Kind
+from fastkl.network.frames import Ending, FrameKind, RawFrame
 from fastkl.network.member import Member
 from fastkl.network.messages import Incoming
 from fastkl.network.stream import Stream, ping_interval
@@ -22,7 +22,7 @@ _ERRORS: dict[Ending, tuple[type[PeerError], str]] = {
 }
 
 
-class Message(NamedTuple):
+class Delivered(NamedTuple):
     """What has arrived from a site, or from the coordinator if `sender` is None."""
 
     sender: int | None
@@ -42,12 +42,12 @@ class Connection:
         assert member.index is not None
         self._member, self._relays = member, hello["purpose"] == "gossip"
         self.stream = Stream(member.index, member.timeout)
-        self.stream.signal(Kind.HELLO, hello)
+        self.stream.signal(FrameKind.HELLO, hello)
         self.hello_bytes = len(json.dumps(hello))
         self.error: PeerError | None = None
         self._changed = threading.Condition()
         self._sites: tuple[str, ...] | None = None
-        self._inbox: deque[Message] = deque()
+        self._inbox: deque[Delivered] = deque()
         self._partial: dict[int, Incoming] = {}
         self._gone = threading.Event()
         self._call = rpc.Call(member, self.stream.frames())
@@ -62,7 +62,7 @@ class Connection:
                 raise self._new_error()
             return self._sites
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float) -> Delivered | None:
         with self._changed:
             wait = min(max(timeout, 0), threading.TIMEOUT_MAX)
             self._changed.wait_for(lambda: self._inbox or self.error, wait)
@@ -114,12 +114,12 @@ class Connection:
             if fault := self.stream.tick(interval):
                 self.abort(Disconnected(f"the coordinator at {self._member.address} {fault}"))
 
-    def _take(self, frame: Frame) -> None:
-        if frame.kind == Kind.GOODBYE:
+    def _take(self, frame: RawFrame) -> None:
+        if frame.kind == FrameKind.GOODBYE:
             ending, reason = frame.goodbye()
             kind, opening = _ERRORS[ending]
             self.abort(kind(opening + reason))
-        elif frame.kind == Kind.WELCOME and self._sites is None:
+        elif frame.kind == FrameKind.WELCOME and self._sites is None:
             sites = frame.fields(sites=list)["sites"]
             try:
                 settings.check_sites(sites)
@@ -131,10 +131,12 @@ class Connection:
         else:
             self._assemble(frame)
 
-    def _assemble(self, frame: Frame) -> None:
+    def _assemble(self, frame: RawFrame) -> None:
         relayed = frame.sender != frames.COORDINATOR
         head, chunk = (
-            (Kind.RELAYED_HEAD, Kind.RELAYED_CHUNK) if relayed else (Kind.HEAD, Kind.CHUNK)
+            (FrameKind.RELAYED_HEAD, FrameKind.RELAYED_CHUNK)
+            if relayed
+            else (FrameKind.HEAD, FrameKind.CHUNK)
         )
         expected = self._sites is not None and (self._relays or not relayed)
         if expected and frame.kind == head:
@@ -150,5 +152,5 @@ class Connection:
             del self._partial[frame.sender]
             with self._changed:
                 if self.error is None:
-                    self._inbox.append(Message(frame.sender if relayed else None, message.value))
+                    self._inbox.append(Delivered(frame.sender if relayed else None, message.value))
                 self._changed.notify_all()

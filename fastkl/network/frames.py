@@ -25,7 +25,7 @@ PREFIX = struct.Struct("<BH")
 NUMBER = struct.Struct("<d")
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     """What a frame holds."""
 
     HELLO = 0  # JSON: who the site is, and what it runs
@@ -51,18 +51,18 @@ class Ending(enum.StrEnum):
     DIVERGED = "diverged"
 
 
-class Frame(NamedTuple):
+class RawFrame(NamedTuple):
     """A frame that has arrived."""
 
-    kind: Kind
+    kind: FrameKind
     sender: int
     raw: bytes
 
     @classmethod
-    def parse(cls, raw: bytes) -> "Frame":
+    def parse(cls, raw: bytes) -> "RawFrame":
         try:
             kind, sender = PREFIX.unpack_from(raw)
-            return cls(Kind(kind), sender, raw)
+            return cls(FrameKind(kind), sender, raw)
         except (struct.error, ValueError):
             raise ProtocolError("a frame of no known kind") from None
 
@@ -86,7 +86,7 @@ class Frame(NamedTuple):
         return Ending(said["ending"]), printable(said["reason"])
 
 
-def pack(kind: Kind, sender: int, *parts: bytes | memoryview) -> bytes:
+def pack(kind: FrameKind, sender: int, *parts: bytes | memoryview) -> bytes:
     return b"".join([PREFIX.pack(kind, sender), *parts])
 
 

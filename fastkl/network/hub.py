@@ -14,7 +14,7 @@ from fastkl.network import certificates, frames, rpc
 from fastkl.network.admission import Admission, Purpose
 from fastkl.network.errors import Disconnected, ProtocolError, Refused
 from fastkl.network.events import Event, Joined, Left, Offered, Received
-from fastkl.network.frames import Ending, Frame, Kind
+from fastkl.network.frames import Ending, FrameKind, RawFrame
 from fastkl.network.member import Member, Source, as_member
 from fastkl.network.messages import Copies, Incoming, Outgoing
 from fastkl.network.sent_log import LogFile, SentLog
@@ -205,9 +205,9 @@ class Hub:
             self._bytes_to[session.site] += session.stream.sent
             self._changed.notify_all()
 
-    def _greet(self, session: Session, first: Frame) -> None:
+    def _greet(self, session: Session, first: RawFrame) -> None:
         """Admits a site, or refuses it."""
-        if first.kind != Kind.HELLO:
+        if first.kind != FrameKind.HELLO:
             raise ProtocolError("a first frame that is not a hello")
         site, hello = self._admission.check(session.holder, first)
         session.process = hello["process"]
@@ -217,7 +217,7 @@ class Hub:
                     return
                 if (rival := self._connected.get(site)) is None:
                     session.site, self._connected[site] = site, session
-                    session.stream.signal(Kind.WELCOME, {"sites": self.member.sites})
+                    session.stream.signal(FrameKind.WELCOME, {"sites": self.member.sites})
                     self._post(session, Joined(site, hello["hello"]))
                     logger.info("%s has connected", session.holder.name)
                     return
@@ -240,32 +240,32 @@ class Hub:
             time.sleep(0.02)
         self._lose(old, "has connected again")
 
-    def _take(self, session: Session, frame: Frame) -> None:
+    def _take(self, session: Session, frame: RawFrame) -> None:
         gossip = self._purpose == "gossip"
         if frame.sender != session.site:
             raise Refused(f"{session.holder.name} can't pose as member {frame.sender}")
-        if frame.kind == Kind.HEAD:
+        if frame.kind == FrameKind.HEAD:
             waits = session.begin_upload(frame, self.member.largest_message)
             if waits and gossip:
                 session.grant()
             elif waits:
                 self._post(session, Offered(session.site))
-        elif frame.kind == Kind.CHUNK:
+        elif frame.kind == FrameKind.CHUNK:
             session.continue_upload(frame)
-        elif frame.kind in (Kind.RELAYED_HEAD, Kind.RELAYED_CHUNK) and gossip:
+        elif frame.kind in (FrameKind.RELAYED_HEAD, FrameKind.RELAYED_CHUNK) and gossip:
             # Under the lock, so that no frame follows those of the site's next connection.
             with self._changed:
                 if not session.ended:
                     self._relay(session, frame)
-        elif frame.kind == Kind.GOODBYE:
+        elif frame.kind == FrameKind.GOODBYE:
             self._part(session, *frame.goodbye())
         else:
             raise ProtocolError(f"a {frame.kind.name} frame that is out of place")
         if (message := session.take_upload()) is not None:
             self._post(session, Received(session.site, message.value), message.size)
 
-    def _relay(self, session: Session, frame: Frame) -> None:
-        if frame.kind == Kind.RELAYED_CHUNK:
+    def _relay(self, session: Session, frame: RawFrame) -> None:
+        if frame.kind == FrameKind.RELAYED_CHUNK:
             session.continue_relay(frame)
             return
         member = self.member

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastkl.comm.transport.frames import as_bytes
 from fastkl.network.errors import ProtocolError
-from fastkl.network.frames import CHUNK_BYTES, LARGEST_HEAD, Frame, parsed
+from fastkl.network.frames import CHUNK_BYTES, LARGEST_HEAD, RawFrame, parsed
 
 _TENSOR = "\0tensor"
 _MOST_TENSORS, _MOST_DIMENSIONS = 100_000, 64
@@ -100,7 +100,7 @@ class Incoming:
         value: What it holds, once it is allocated and nothing is missing.
     """
 
-    def __init__(self, head: Frame, largest: int) -> None:
+    def __init__(self, head: RawFrame, largest: int) -> None:
         self._head, sizes = bytes(head.body), list[int]()
         found = self._parse(lambda dtype, shape: sizes.append(math.prod(shape) * dtype.itemsize))
         self.to: list[int] | None = found["to"]
@@ -127,7 +127,7 @@ class Incoming:
 
         self.value = self._parse(empty)["value"]
 
-    def fill(self, chunk: Frame) -> None:
+    def fill(self, chunk: RawFrame) -> None:
         """Counts a chunk, and copies it into the tensors if they are allocated."""
         rest = chunk.body
         if not 0 < len(rest) <= min(self.missing, CHUNK_BYTES):

@@ -7,7 +7,7 @@ from typing import Any
 from fastkl.network import frames
 from fastkl.network.certificates import Identity
 from fastkl.network.errors import ProtocolError
-from fastkl.network.frames import Frame, Kind
+from fastkl.network.frames import FrameKind, RawFrame
 from fastkl.network.messages import Incoming
 from fastkl.network.stream import Stream
 
@@ -37,7 +37,7 @@ class Session:
         self._lock = threading.Lock()
         self._held = self._passed_on = 0
 
-    def begin_upload(self, head: Frame, largest: int) -> bool:
+    def begin_upload(self, head: RawFrame, largest: int) -> bool:
         """Returns whether the site now waits for `grant`."""
         if self._upload is not None:
             raise ProtocolError("a message inside another")
@@ -53,9 +53,9 @@ class Session:
         if (upload := self._upload) is not None and not self._granted and not self.ended:
             upload.allocate()
             self._granted = True
-            self.stream.signal(Kind.GO)
+            self.stream.signal(FrameKind.GO)
 
-    def continue_upload(self, chunk: Frame) -> None:
+    def continue_upload(self, chunk: RawFrame) -> None:
         if self._upload is None or not self._granted:
             raise ProtocolError("a chunk that was not asked for")
         self._upload.fill(chunk)
@@ -67,13 +67,13 @@ class Session:
         self._upload = None
         return upload
 
-    def begin_relay(self, message: Incoming, head: Frame, receivers: list["Session"]) -> None:
+    def begin_relay(self, message: Incoming, head: RawFrame, receivers: list["Session"]) -> None:
         if self._relay is not None:
             raise ProtocolError("a message inside another")
         self._relay = (message, receivers) if message.missing else None
         self._forward(head, receivers)
 
-    def continue_relay(self, chunk: Frame) -> None:
+    def continue_relay(self, chunk: RawFrame) -> None:
         if self._relay is None:
             raise ProtocolError("a chunk of no message")
         message, receivers = self._relay
@@ -85,7 +85,7 @@ class Session:
         """Frees a message that will never be whole."""
         self._upload = self._relay = None
 
-    def _forward(self, frame: Frame, receivers: list["Session"]) -> None:
+    def _forward(self, frame: RawFrame, receivers: list["Session"]) -> None:
         size, waiting = len(frame.raw), len(receivers) + 1
         with self._lock:
             if self._held >= frames.RELAY_WINDOW:
@@ -101,7 +101,7 @@ class Session:
                     return
                 credit, self._passed_on = self._passed_on, 0
                 self._held -= credit
-            self.stream.signal(Kind.CREDIT, credit)
+            self.stream.signal(FrameKind.CREDIT, credit)
 
         for receiver in receivers:
             receiver.stream.forward(frame.raw, done)

@@ -10,7 +10,7 @@ from typing import Any
 from fastkl.comm.errors import DivergenceError
 from fastkl.network import frames
 from fastkl.network.errors import ProtocolError
-from fastkl.network.frames import NUMBER, Ending, Frame, Kind
+from fastkl.network.frames import NUMBER, Ending, FrameKind, RawFrame
 from fastkl.network.messages import Outgoing
 
 _PINGS_PER_TIMEOUT = 5
@@ -55,7 +55,7 @@ class Stream:
         self._awaiting_go, self._credit = False, frames.RELAY_WINDOW
         self._ending, self._goodbye = False, b""
 
-    def signal(self, kind: Kind, content: dict[str, Any] | float | None = None) -> None:
+    def signal(self, kind: FrameKind, content: dict[str, Any] | float | None = None) -> None:
         """Sends a small frame ahead of all messages."""
         with self._changed:
             if not self._ending:
@@ -63,8 +63,8 @@ class Stream:
                 self._changed.notify_all()
 
     def send(self, message: Outgoing, relayed: bool = False) -> None:
-        head = Kind.RELAYED_HEAD if relayed else Kind.HEAD
-        chunk = Kind.RELAYED_CHUNK if relayed else Kind.CHUNK
+        head = FrameKind.RELAYED_HEAD if relayed else FrameKind.HEAD
+        chunk = FrameKind.RELAYED_CHUNK if relayed else FrameKind.CHUNK
 
         def cut() -> Iterator[bytes]:
             yield frames.pack(head, self._sender, message.head)
@@ -105,7 +105,7 @@ class Stream:
         abandoned = []
         with self._changed:
             if not self._ending and ending is not None:
-                self._goodbye = self._pack(Kind.GOODBYE, {"ending": ending, "reason": reason})
+                self._goodbye = self._pack(FrameKind.GOODBYE, {"ending": ending, "reason": reason})
             self._ending = True
             if ending != Ending.CLOSED:
                 abandoned = [done for _, done in self._forwarded]
@@ -137,21 +137,21 @@ class Stream:
         if self._goodbye:
             yield self._goodbye
 
-    def hear(self, raw: bytes) -> Frame | None:
+    def hear(self, raw: bytes) -> RawFrame | None:
         """Notes that a frame has come. Returns it, unless it was only for this stream."""
         self.received, self.silence = self.received + len(raw), 0.0
-        frame = Frame.parse(raw)
+        frame = RawFrame.parse(raw)
         from_coordinator = self._sender != frames.COORDINATOR
         with self._changed:
-            if frame.kind == Kind.PING:
-                self._pong = self._pack(Kind.PONG, frame.number())
-            elif frame.kind == Kind.PONG:
+            if frame.kind == FrameKind.PING:
+                self._pong = self._pack(FrameKind.PONG, frame.number())
+            elif frame.kind == FrameKind.PONG:
                 if not 0 <= (delay := time.monotonic() - frame.number()) < float("inf"):
                     raise ProtocolError("an answer to a ping that was never sent")
                 self.answered, self.delay = frame.number(), delay
-            elif frame.kind == Kind.GO and from_coordinator:
+            elif frame.kind == FrameKind.GO and from_coordinator:
                 self._awaiting_go = False
-            elif frame.kind == Kind.CREDIT and from_coordinator:
+            elif frame.kind == FrameKind.CREDIT and from_coordinator:
                 if not 0 < frame.number() <= frames.RELAY_WINDOW - self._credit:
                     raise ProtocolError("credit for bytes that were never sent")
                 self._credit += int(frame.number())
@@ -174,7 +174,7 @@ class Stream:
             return f"has read nothing for {2 * self._timeout:g} s"
         return None
 
-    def _pack(self, kind: Kind, content: dict[str, Any] | float | None) -> bytes:
+    def _pack(self, kind: FrameKind, content: dict[str, Any] | float | None) -> bytes:
         if isinstance(content, dict):
             return frames.pack(kind, self._sender, json.dumps(content).encode())
         return frames.pack(kind, self._sender, b"" if content is None else NUMBER.pack(content))
@@ -187,7 +187,7 @@ class Stream:
             return pong
         if (now := time.monotonic()) >= self._next_ping:
             self._next_ping = now + ping_interval(self._timeout)
-            return self._pack(Kind.PING, now)
+            return self._pack(FrameKind.PING, now)
         return None
 
     def _next_direct(self) -> tuple[bytes, Callable[[], None] | None] | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fastkl.network import frames, settings
 from fastkl.network.admission import Purpose
-from fastkl.network.connection import Connection, Message
+from fastkl.network.connection import Connection, Delivered
 from fastkl.network.errors import Disconnected, Refused
 from fastkl.network.frames import Ending
 from fastkl.network.member import Source, as_member
@@ -19,7 +19,7 @@ from fastkl.network.messages import Outgoing
 from fastkl.network.sent_log import LogFile, SentLog
 from fastkl.network.stream import ending_of, ping_interval
 
-__all__ = ["Message", "Uplink"]
+__all__ = ["Delivered", "Uplink"]
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Uplink:
         if (connection := self._connection) is not None:
             connection.stream.flush()
 
-    def receive(self, timeout: float = math.inf) -> Message | None:
+    def receive(self, timeout: float = math.inf) -> Delivered | None:
         """The oldest message, or None if none comes within `timeout`.
 
         Those that have arrived are handed over before the error that ended their connection.

@@ -11,9 +11,9 @@ import torch
 
 from fastkl.comm import DivergenceError
 from fastkl.network import Disconnected, add_site, frames, messages, renew_certificate
-from fastkl.network.frames import Kind
+from fastkl.network.frames import FrameKind
 from fastkl.network.hub import Hub, Joined, Left, Received
-from fastkl.network.uplink import Message, Uplink
+from fastkl.network.uplink import Delivered, Uplink
 from tests.network.support import PATIENCE, free_port, make_network, until
 
 
@@ -63,7 +63,7 @@ def test_a_queued_tensor_may_be_changed_and_order_holds(gossip):
     sender.close()
     for count in range(1, 7):
         assert receiver.receive(PATIENCE).value.unique().tolist() == [count]
-        assert receiver.receive(PATIENCE) == Message(0, "between")
+        assert receiver.receive(PATIENCE) == Delivered(0, "between")
     assert network.event() == Left(0, "site0 has left", None)
 
 
@@ -101,8 +101,8 @@ def test_half_a_relayed_message_is_never_delivered(gossip):
     sender, receiver = network.join(0), network.join(1)
     half = messages.Outgoing(torch.ones(8), 1024, [1])
     sender._connection.stream._signals += (
-        frames.pack(Kind.RELAYED_HEAD, 0, half.head),
-        frames.pack(Kind.RELAYED_CHUNK, 0, bytes(16)),
+        frames.pack(FrameKind.RELAYED_HEAD, 0, half.head),
+        frames.pack(FrameKind.RELAYED_CHUNK, 0, bytes(16)),
     )
     sender._connection.stream.ping()
     until(lambda: 0 in receiver._connection._partial)

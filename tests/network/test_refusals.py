@@ -24,7 +24,7 @@ from fastkl.network import (
 )
 from fastkl.network.channel import NetworkChannel
 from fastkl.network.errors import ProtocolError
-from fastkl.network.frames import Frame, Kind
+from fastkl.network.frames import FrameKind, RawFrame
 from fastkl.network.hub import Received
 from fastkl.network.messages import Incoming, Outgoing
 from fastkl.network.uplink import Uplink
@@ -179,7 +179,7 @@ def test_another_study_is_refused_but_another_spelling_is_not(network, caplog):
     network.join(0)
 
 
-def head(value, kind=Kind.HEAD, sender=0, to=None):
+def head(value, kind=FrameKind.HEAD, sender=0, to=None):
     return frames.pack(kind, sender, json.dumps({"to": to, "value": value}).encode())
 
 
@@ -187,33 +187,33 @@ def tensor(*shape, dtype="uint8"):
     return {"\0tensor": [dtype, shape]}
 
 
-def chunk(size, kind=Kind.CHUNK):
+def chunk(size, kind=FrameKind.CHUNK):
     return frames.pack(kind, 0, bytes(size))
 
 
 MALFORMED = {
     "no known kind": [b"\xff\0\0"],
     "a frame of no known": [b""],
-    "not JSON": [frames.pack(Kind.HEAD, 0, pickle.dumps(torch.Size([1])))],
-    "text that is not": [frames.pack(Kind.HEAD, 0, b"[" * 100_000)],
-    "without a valid 'to'": [frames.pack(Kind.HEAD, 0, b"[]")],
+    "not JSON": [frames.pack(FrameKind.HEAD, 0, pickle.dumps(torch.Size([1])))],
+    "text that is not": [frames.pack(FrameKind.HEAD, 0, b"[" * 100_000)],
+    "without a valid 'to'": [frames.pack(FrameKind.HEAD, 0, b"[]")],
     "valid dtype": [head(tensor(1, dtype="load"))],
     "dtype and shape": [head(tensor(-1))],
     f"largest_message is {LARGEST}": [head(tensor(2**50))],
-    "where the network's largest": [head(tensor(LARGEST), Kind.RELAYED_HEAD, to=[1])],
+    "where the network's largest": [head(tensor(LARGEST), FrameKind.RELAYED_HEAD, to=[1])],
     "not asked for": [chunk(1)],
     "does not fit": [head(tensor(4)), chunk(5)],
     "inside another": [head(tensor(4)), head(1)],
     "chunk that does not": [
-        head(tensor(4), Kind.RELAYED_HEAD, to=[1]),
-        chunk(5, Kind.RELAYED_CHUNK),
+        head(tensor(4), FrameKind.RELAYED_HEAD, to=[1]),
+        chunk(5, FrameKind.RELAYED_CHUNK),
     ],
-    "a tensor without": [head(tensor(1.5), Kind.RELAYED_HEAD, to=[1])],
-    "does not have": [head(1, Kind.RELAYED_HEAD, to=[2])],
-    "can't pose as member 1": [head(1, Kind.RELAYED_HEAD, sender=1, to=[1])],
+    "a tensor without": [head(tensor(1.5), FrameKind.RELAYED_HEAD, to=[1])],
+    "does not have": [head(1, FrameKind.RELAYED_HEAD, to=[2])],
+    "can't pose as member 1": [head(1, FrameKind.RELAYED_HEAD, sender=1, to=[1])],
     "can't pose as member 65535": [head(1, sender=frames.COORDINATOR)],
-    "out of place": [frames.pack(Kind.GO, 0)],
-    "not a number": [frames.pack(Kind.PING, 0)],
+    "out of place": [frames.pack(FrameKind.GO, 0)],
+    "not a number": [frames.pack(FrameKind.PING, 0)],
     "past the largest size": [chunk(frames.LARGEST_HEAD + 1)],
 }
 
@@ -255,7 +255,7 @@ def test_with_a_server_a_site_may_not_relay_or_speak_unasked(tmp_path):
     [
         (head(tensor(2**40), sender=frames.COORDINATOR), "largest_message"),
         (head("train", sender=frames.COORDINATOR), "not a request"),
-        (head(["train", {}], Kind.RELAYED_HEAD, sender=1), "out of place"),
+        (head(["train", {}], FrameKind.RELAYED_HEAD, sender=1), "out of place"),
         (b"\xff", "no known kind"),
     ],
     ids=range(4),
@@ -264,7 +264,7 @@ def test_a_site_refuses_a_coordinators_malformed_message(tmp_path, raw, words):
     net = make_network(tmp_path, 2)
 
     def handle(certificate, incoming, cancel):
-        yield frames.pack(Kind.WELCOME, frames.COORDINATOR, b'{"sites": ["site0", "site1"]}')
+        yield frames.pack(FrameKind.WELCOME, frames.COORDINATOR, b'{"sites": ["site0", "site1"]}')
         yield raw
         collections.deque(incoming, 0)
 
@@ -287,7 +287,7 @@ def test_a_damaged_head_is_refused_or_read_but_never_crashes():
                 [b"", b"9" * 19, b"-", b".5", b"[]", b"{}", b"null", b"true", b'"', b"\xff", b",0"]
             )
         try:
-            Incoming(Frame.parse(frames.pack(Kind.HEAD, 0, text)), 1024).allocate()
+            Incoming(RawFrame.parse(frames.pack(FrameKind.HEAD, 0, text)), 1024).allocate()
             outcomes.add("read")
         except ProtocolError:
             outcomes.add("refused")

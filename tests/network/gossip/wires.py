@@ -15,7 +15,7 @@ from fastkl import PeerError, topology
 from fastkl.comm import DivergenceError
 from fastkl.network import Disconnected, RunFinished
 from fastkl.network.events import Joined, Left, Received
-from fastkl.network.frames import PREFIX, Frame, Kind
+from fastkl.network.frames import PREFIX, FrameKind, RawFrame
 from fastkl.network.gossip.coordinator import GossipCoordinator
 from fastkl.network.gossip.peer import JoinedPeer
 from fastkl.network.messages import Incoming, Outgoing
@@ -41,10 +41,10 @@ class Fault(NamedTuple):
 
 def through_the_wire(value):
     sent = Outgoing(value, LARGEST)
-    received = Incoming(Frame(Kind.HEAD, 0, bytes(PREFIX.size) + sent.head), LARGEST)
+    received = Incoming(RawFrame(FrameKind.HEAD, 0, bytes(PREFIX.size) + sent.head), LARGEST)
     received.allocate()
     for parts in sent.chunks():
-        received.fill(Frame(Kind.CHUNK, 0, b"".join([bytes(PREFIX.size), *parts])))
+        received.fill(RawFrame(FrameKind.CHUNK, 0, b"".join([bytes(PREFIX.size), *parts])))
     return received.value
 
 
