@@ -1,7 +1,6 @@
 """The server over a network, where sites come and go between rounds."""
 
 import contextlib
-import logging
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,8 +12,6 @@ from fastkl.federated.server import Server
 
 if TYPE_CHECKING:
     from fastkl.network.channel import NetworkChannel
-
-logger = logging.getLogger(__name__)
 
 LONGEST_FAREWELL = 60.0
 """Seconds for which a finished run waits to give its model to the sites that are away."""
@@ -72,7 +69,7 @@ class Coordinator(Server):
                     self._require_agreement(self._channel.names[site], hello)
                     self._require_same_data(site, hello)
                 except (TypeError, ValueError) as error:
-                    self._refuse(site, str(error))
+                    self._channel.drop(site, str(error), final=True)
                 else:
                     hellos[site], self._sizes[site] = hello, hello["size"]
         return hellos
@@ -168,11 +165,7 @@ class Coordinator(Server):
                 yield site, reply
             else:
                 reason = f"{self._channel.names[site]}'s reply to {request!r} is malformed"
-                self._refuse(site, reason)
+                self._channel.drop(site, reason, final=True)
                 failure = PeerError(reason, site)
         if failure is not None:
             raise failure
-
-    def _refuse(self, site: int, reason: str) -> None:
-        logger.warning("a site is refused: %s", reason)
-        self._channel.drop(site, reason, final=True)

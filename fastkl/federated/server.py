@@ -33,7 +33,7 @@ Keys = dict[int, str | None]
 """The clients that have joined a sum, each with its public key under secure aggregation."""
 
 
-class Channel(Protocol):
+class CallingEnd(Protocol):
     """What the server needs of a ServerChannel or a NetworkChannel."""
 
     lost: set[int]
@@ -50,7 +50,7 @@ class Server:
         self,
         state: RunState,
         mode: PrivacyMode,
-        channel: Channel,
+        channel: CallingEnd,
         clients: int,
         handle: Answer,
         optimizer: OptimizerFactory | None,

@@ -10,7 +10,7 @@ from fastkl.federated.state import Round, RunState
 OUT_OF_STEP = "every process must call evaluate(), and after the same round"
 
 
-class Channel(Protocol):
+class ServingEnd(Protocol):
     """What a client needs of a ServerChannel or a NetworkChannel."""
 
     def serve(self, answer: Answer) -> tuple[str, Any]: ...
@@ -19,7 +19,7 @@ class Channel(Protocol):
 class Serving:
     """Keeps in step with the server: both come to `evaluate` after the same round."""
 
-    def __init__(self, state: RunState, client: Client, channel: Channel) -> None:
+    def __init__(self, state: RunState, client: Client, channel: ServingEnd) -> None:
         self._state, self._client, self._channel = state, client, channel
         self._finished = False
 

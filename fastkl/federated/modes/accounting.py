@@ -128,7 +128,8 @@ class AccountedMode(PrivacyMode):
         if owner not in self._calibrations:
             privacy, saved = self._privacy, list(counts(self._charged(owner)))
             assert isinstance(privacy, Privacy)
-            statistics, others = None, ()
+            statistics = None
+            others: tuple[tuple[Release, int], ...] = ()
             if declared := len(self._statistics):
                 share = _FORMAT_1_SHARE if self._format_1 else STATISTICS_SHARE
                 fresh = Release(
