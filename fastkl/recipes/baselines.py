@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+from fastkl.recipes import methods
 from fastkl.recipes.config import Config, parse
 from fastkl.recipes.folder import RunFolder
 
@@ -33,7 +34,7 @@ def planned(joint: RunFolder, config: Config) -> Iterator[tuple[str, Config, Run
     clients = joint.read("partition.json")["clients"]
     sizes = {client["name"]: len(client["train"]) for client in clients}
     settings = config.model_dump(exclude=_BETWEEN_CLIENTS)
-    if config.federated:
+    if config.method in methods.LOCAL_STEPS:
         settings["method"] = "FedAvg"
     for site, (name, size) in enumerate(sizes.items()):
         passes = 1 if config.federated else max(1, statistics.fmean(sizes.values()) / size)

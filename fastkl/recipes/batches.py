@@ -51,9 +51,15 @@ class DeviceDataset(Dataset[Batch]):
     """One client's samples for a Federation, which draws its batches itself."""
 
     def __init__(
-        self, take: Callable[[Tensor], Batch], indices: Tensor, preprocess: Preprocess
+        self,
+        take: Callable[[Tensor], Batch],
+        indices: Tensor,
+        preprocess: Preprocess,
+        patients: Tensor | None = None,
     ) -> None:
+        """`indices` chooses among the samples that `take` gives, and among their `patients`."""
         self._take, self._indices, self._preprocess = take, indices, preprocess
+        self.patients = None if patients is None else patients[indices].tolist()
 
     def __len__(self) -> int:
         return len(self._indices)

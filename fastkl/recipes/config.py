@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fastkl import checks
 from fastkl.data.loading import LAYOUTS, SOURCES
-from fastkl.recipes import methods, networks
+from fastkl.recipes import methods, networks, server_optimizers
 from fastkl.recipes.transforms import EXAMPLE
 
 Count = Annotated[int, Field(ge=1)]
@@ -21,12 +21,15 @@ Positive = Annotated[float, Field(gt=0)]
 EXECUTION_SETTINGS = "root", "device", "compile", "stream", "workers"
 """These may change when a run is resumed. Its fingerprint shows whether the data is the same."""
 
+PARTITION_SETTINGS = "clients", "alpha", "imbalance", "whole_patients"
+"""How one data set is shared out among simulated clients."""
+
 _NAMES = {
     "data": SOURCES,
     "method": methods.NAMES,
     "graph": tuple(methods.GRAPHS),
     "align": tuple(methods.ORDERS),
-    "privacy": ("none", "record", "client", "paper"),
+    "privacy": ("none", "record", "patient", "client", "paper"),
     "device": ("auto", "cpu", "cuda"),
 }
 _ONLY_FOR = {
@@ -34,9 +37,9 @@ _ONLY_FOR = {
         ("epochs", "augment", "warmup", "compile", "workers"), tuple(methods.SERVERLESS)
     ),
     **dict.fromkeys(("graph", "gossip_every"), tuple(methods.DECENTRALIZED)),
-    **dict.fromkeys(
-        ("rounds", "local_epochs", "participation", "delay", "privacy", "secure"), methods.FEDERATED
-    ),
+    **dict.fromkeys(("rounds", "privacy", "secure", "server_optimizer"), methods.FEDERATED),
+    **dict.fromkeys(("local_epochs", "participation", "delay"), methods.LOCAL_STEPS),
+    "sampling_rate": ("FedSGD",),
     **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
     "transforms": tuple(name for name in methods.NAMES if name not in methods.ALIGNING),
     "mu": ("FedProx",),
@@ -72,7 +75,10 @@ class Config(pydantic.BaseModel):
         "module:function.",
     )
     method: str = Field("RelayAdam", description=f"{', '.join(methods.NAMES)}.")
-    batch_size: Count | None = Field(None, description="Per client: 32, or 10 with a server.")
+    batch_size: Count | None = Field(
+        None,
+        description="Per client: 32, or 10 with a server. FedSGD: 64 at a time.",
+    )
     lr: Positive | None = Field(None, description="By default the method's usual one.")
     weight_decay: float = Field(0.0, ge=0, description="As the method applies it.")
 
@@ -87,7 +93,9 @@ class Config(pydantic.BaseModel):
     mu: float = Field(0.01, ge=0, description="FedProx's μ.")
     align: str = Field("four", description=f"FedAlign's moments: {', '.join(methods.ORDERS)}.")
     rho: Positive | None = Field(None, lt=1, description="FedAlign's share for statistics alone.")
-    privacy: str = Field("none", description="The unit: record or client. paper is eq. 44.")
+    privacy: str = Field(
+        "none", description="The unit: record, patient or client. paper is eq. 44."
+    )
     epsilon: Positive | None = Field(None, description="For the run, or under paper per release.")
     delta: Positive = Field(1e-5, lt=1, description="Privacy's δ.")
     clip: Positive = Field(1.0, description="The bound on a gradient's or an update's norm.")
@@ -148,6 +156,13 @@ class Config(pydantic.BaseModel):
         1.0, le=1, description="The share of FedAlign's statistics set used."
     )
     resplit: bool = Field(False, description="FedAlign draws that set anew in every round.")
+    sampling_rate: Positive = Field(0.1, le=1, description="FedSGD's share of the data in a round.")
+    server_optimizer: str | None = Field(
+        None, max_length=1000, description=f"One of torch's, as in {server_optimizers.EXAMPLE!r}."
+    )
+    whole_patients: bool = Field(
+        False, description="Give each patient to one simulated client, as patient privacy does."
+    )
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -156,6 +171,21 @@ class Config(pydantic.BaseModel):
         if server or not networks.is_pretrained(settings.get("model")):
             return settings
         return {"warmup": methods.FINE_TUNING_WARMUP, **settings}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _keeps_protected_patients_whole(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """It is a setting, so that the baselines of such a run get its partition."""
+        data = settings.get("data", cls.model_fields["data"].default)
+        shared_out = settings.get("privacy") == "patient" and data != "sites"
+        return {**settings, "whole_patients": True} if shared_out else settings
+
+    @pydantic.field_validator("server_optimizer")
+    @classmethod
+    def _is_an_optimizer(cls, value: str | None) -> str | None:
+        if value is not None:
+            server_optimizers.parse(value)
+        return value
 
     @pydantic.field_validator("transforms", mode="before")
     @classmethod
@@ -214,10 +244,10 @@ class Config(pydantic.BaseModel):
             if name in changed and self.method not in users:
                 raise ValueError(f"{name} is for {', '.join(users)}, and not for {self.method}")
         if self.privacy == "none" and (idle := {"epsilon", "delta", "clip"} & set(changed)):
-            raise ValueError(f"{min(idle)} does nothing unless privacy is record, client or paper")
+            raise ValueError(f"{min(idle)} does nothing unless privacy names a unit, or is paper")
         if self.privacy != "none" and self.epsilon is None:
             raise ValueError(f"privacy = {self.privacy!r} needs epsilon")
-        if self.data == "sites" and (idle := {"clients", "alpha", "imbalance"} & set(changed)):
+        if self.data == "sites" and (idle := set(PARTITION_SETTINGS) & set(changed)):
             raise ValueError(f"{min(idle)} does nothing with real sites, which are the clients")
         if self.resplit and self.rho is None and self.paper_rho == 1:
             raise ValueError("resplit does nothing without rho or paper_rho")
@@ -232,6 +262,20 @@ class Config(pydantic.BaseModel):
             raise ValueError("pooled and only_site are two different runs")
         if self.is_baseline and (self.method in methods.ALIGNING or self.privacy != "none"):
             raise ValueError("a baseline has one client, and so no alignment and no privacy")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _gives_the_server_one_lr(self) -> Self:
+        if self.server_optimizer is None:
+            return self
+        has_lr = "lr" in server_optimizers.parse(self.server_optimizer).keywords
+        if self.method == "FedSGD" and has_lr and self.lr is not None:
+            raise ValueError("FedSGD has one learning rate: give it as lr or in server_optimizer")
+        if self.method != "FedSGD" and not has_lr:
+            raise ValueError(
+                "lr is the clients', so server_optimizer needs its own, as in "
+                f"{server_optimizers.EXAMPLE!r}"
+            )
         return self
 
     def changed(self) -> dict[str, Any]:
@@ -256,6 +300,8 @@ class Config(pydantic.BaseModel):
         usual, fine_tuning = methods.SERVER_LR, methods.SERVER_FINE_TUNING_LR
         if not self.federated:
             _, usual, fine_tuning = methods.SERVERLESS[self.method]
+        if self.method == "FedSGD":
+            usual, fine_tuning = (lr * methods.NO_MOMENTUM_FACTOR for lr in (usual, fine_tuning))
         if self.head_only and not has_masks:
             fine_tuning *= methods.HEAD_ONLY_FACTOR
         return self.lr or (fine_tuning if networks.is_pretrained(self.model) else usual)
@@ -266,7 +312,14 @@ class Config(pydantic.BaseModel):
 
     @property
     def batch(self) -> int:
-        return self.batch_size or (10 if self.federated else 32)
+        usual = 64 if self.method == "FedSGD" else 10 if self.federated else 32
+        return self.batch_size or usual
+
+    @property
+    def passes_per_round(self) -> float:
+        """Over the training data, with a server."""
+        one_step = self.method == "FedSGD"
+        return self.sampling_rate if one_step else self.local_epochs * self.participation
 
     @property
     def folder_name(self) -> str:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -12,12 +13,12 @@ from torch import nn
 from fastkl import federated
 from fastkl.comm import DivergenceError
 from fastkl.federated.methods import Method
-from fastkl.recipes import methods, networks, schedule, scoring
+from fastkl.recipes import methods, networks, schedule, scoring, server_optimizers
 from fastkl.recipes.batches import DeviceDataset, DeviceImages
 from fastkl.recipes.config import Config
 from fastkl.recipes.job import Job, TrainingResult
 from fastkl.recipes.normalisation import Normalisation
-from fastkl.recipes.sites import ClientDataset
+from fastkl.recipes.sites import ClientDataset, patient_numbers
 from fastkl.recipes.streaming import HostImages
 from fastkl.recipes.task import Outcomes
 
@@ -41,7 +42,6 @@ class FederatedTraining:
             rounds=config.rounds,
             local_epochs=config.local_epochs,
             batch_size=config.batch,
-            lr=_lr(job),
             weight_decay=config.weight_decay,
             participation=config.participation,
             delay=config.delay,
@@ -50,6 +50,7 @@ class FederatedTraining:
             folder=folder,
             autocast=job.autocast,
             seed=config.seed,
+            **_step_sizes(job),
             **options,
         )
         self.steps, self.done = config.rounds, self._federation.rounds_done
@@ -122,7 +123,23 @@ def _datasets(job: Job) -> list[DeviceDataset]:
         take = HostImages(job.sites.read, job.transforms, job.device).take
     else:
         take = DeviceImages(*job.sites.in_memory, job.device).take
-    return [DeviceDataset(take, torch.from_numpy(part), job.preprocess) for part in job.parts]
+    images = job.sites.train[0].images
+    patients = patient_numbers(images) if job.config.privacy == "patient" else None
+    return [
+        DeviceDataset(take, torch.from_numpy(part), job.preprocess, patients) for part in job.parts
+    ]
+
+
+def _step_sizes(job: Job) -> dict[str, Any]:
+    """The Federation's `lr` and `server_optimizer`."""
+    config = job.config
+    if config.server_optimizer is None:
+        return {"lr": _lr(job)}
+    factory = server_optimizers.parse(config.server_optimizer)
+    if config.method != "FedSGD":
+        return {"lr": _lr(job), "server_optimizer": factory}
+    # The clients take no steps, so the only rate is the optimizer's.
+    return {"server_optimizer": factory if config.lr is None else partial(factory, lr=config.lr)}
 
 
 def _lr(job: Job) -> float | Callable[[int], float]:
@@ -160,6 +177,8 @@ def _method(config: Config, normalisation: Normalisation) -> Method:
         )
     if config.method == "FedProx":
         return federated.FedProx(config.mu)
+    if config.method == "FedSGD":
+        return federated.FedSGD(config.sampling_rate)
     return getattr(federated, config.method)()
 
 
@@ -168,5 +187,5 @@ def _privacy(config: Config) -> federated.Privacy | federated.PaperPrivacy | Non
         return None
     if config.privacy == "paper":
         return federated.PaperPrivacy(config.epsilon, config.delta, clip=config.clip)
-    unit = cast(Literal["record", "client"], config.privacy)
+    unit = cast(Literal["record", "patient", "client"], config.privacy)
     return federated.Privacy(unit, config.epsilon, config.delta, clip=config.clip)

@@ -38,7 +38,10 @@ SERVER_LR, SERVER_FINE_TUNING_LR = 0.01, 0.005
 FINE_TUNING_WARMUP = 0.1
 HEAD_ONLY_FACTOR = 10
 """A new linear layer has far to go, and no features to spoil."""
-FEDERATED = "FedAlign", "FedAvg", "FedProx", "FedNova", "FedRDN", "SCAFFOLD"
+LOCAL_STEPS = "FedAlign", "FedAvg", "FedProx", "FedNova", "FedRDN", "SCAFFOLD"
+FEDERATED = *LOCAL_STEPS, "FedSGD"
+NO_MOMENTUM_FACTOR = 10
+"""FedSGD lacks the momentum of 0.9 that lengthens the other server methods' steps so much."""
 ALIGNING = "FedAlign", "FedRDN"
 FORMAT_1_DEFAULT = "CorrectedAdam"
 """The method of a run that names none, if its folder has format 1."""

@@ -12,7 +12,7 @@ import torch
 
 from fastkl import files
 from fastkl.recipes import experiments, pool, sites
-from fastkl.recipes.config import EXECUTION_SETTINGS, Config, known, parse
+from fastkl.recipes.config import EXECUTION_SETTINGS, PARTITION_SETTINGS, Config, known, parse
 from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.job import Job
 from fastkl.recipes.train import ProgressCallback, train
@@ -77,7 +77,7 @@ def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]
 def _config(settings: Mapping[str, Any], changes: Mapping[str, Any], seed: int) -> Config:
     merged = {**settings, **changes, "seed": seed}
     if merged["data"] == "sites":
-        merged = {k: v for k, v in merged.items() if k not in ("clients", "alpha", "imbalance")}
+        merged = {k: v for k, v in merged.items() if k not in PARTITION_SETTINGS}
     return parse(merged)
 
 
@@ -100,10 +100,9 @@ def estimate(runs: Runs, jobs: int) -> float:
         if kind not in per_epoch:
             with _threads_for(jobs):
                 per_epoch[kind] = _epoch_seconds(Job.of(config))
-        epochs = config.rounds * config.local_epochs if config.federated else config.epochs
-        total += (
-            per_epoch[kind] * epochs * (_PER_SAMPLE_GRADIENTS if config.privacy == "record" else 1)
-        )
+        epochs = config.rounds * config.passes_per_round if config.federated else config.epochs
+        per_sample = config.privacy in ("record", "patient")
+        total += per_epoch[kind] * epochs * (_PER_SAMPLE_GRADIENTS if per_sample else 1)
     return _OVERHEAD * total / jobs
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastkl import data
+from fastkl import checks, data
 from fastkl.data import ImageReader, Images, ImageSet
 from fastkl.data.imageset import as_floats
 from fastkl.data.loading import Source, load_splits
@@ -125,6 +125,8 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: st
     train, test = _splits(config, fingerprint, earlier_shape, site)
     if not len(test) and not site:
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
+    if config.privacy == "patient" or config.whole_patients:
+        _require_patients(train)
     task = _task_for(train, networks.normalisation(config.model))
     measures, test_measures = _measures(train), _measures(test)
     groups, test_groups = task.groups(measures, measures), task.groups(test_measures, measures)
@@ -135,9 +137,7 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: st
         )
     else:
         names = [f"client {client}" for client in range(config.client_count)]
-        parts = data.dirichlet_partition(
-            groups, len(names), config.alpha, imbalance=config.imbalance, seed=config.seed
-        )
+        parts = _shared_out(train, groups, config)
         test_parts = _matching(test_groups, groups, parts, config.seed)
     if empty := [name for name, part in zip(names, parts, strict=True) if not len(part)]:
         raise ValueError(f"{empty[0]} is left with no training images")
@@ -205,6 +205,30 @@ def _task_for(images: Images, normalisation: Normalisation) -> Task:
 def _measures(images: Images) -> np.ndarray:
     """Each sample's class number, or its mask's marked area."""
     return (images.mask_counts()[:, 1:].sum(1) if images.labels is None else images.labels).numpy()
+
+
+def _require_patients(images: Images) -> None:
+    """An image without one may be any patient's, so it can't count as a patient of its own."""
+    if images.patients is None:
+        raise ValueError("no image has a patient: give labels.csv a patient column")
+    pairs = zip(images.names, images.patients, strict=True)
+    if lacking := [name for name, patient in pairs if not patient]:
+        raise ValueError(f"labels.csv gives no patient for {checks.abridged(lacking)}")
+
+
+def _shared_out(images: Images, groups: np.ndarray, config: Config) -> list[np.ndarray]:
+    """Each simulated client's training samples. A whole patient goes by its first image's group."""
+    clients = config.client_count
+    partition = functools.partial(
+        data.dirichlet_partition, alpha=config.alpha, imbalance=config.imbalance, seed=config.seed
+    )
+    if not config.whole_patients:
+        return partition(groups, clients)
+    assert images.patients is not None
+    _, firsts, patients = np.unique(images.patients, return_index=True, return_inverse=True)
+    if len(firsts) < clients:
+        raise ValueError(f"{len(firsts)} patients are too few for {clients} clients")
+    return [np.flatnonzero(np.isin(patients, own)) for own in partition(groups[firsts], clients)]
 
 
 def _matching(

@@ -88,10 +88,12 @@ def test_masks_change_nothing():
     torch.testing.assert_close(weights(aligned(AWARE, secure=True)), weights(aligned(AWARE)))
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_at_record_level_two_noised_histograms_are_all_that_it_uses(secure):
-    privacy = Privacy("record", 30, 1e-5, seed=0)
-    run = aligned(AWARE, sites(100), privacy=privacy, secure=secure)
+@pytest.mark.parametrize(("unit", "secure"), [("record", False), ("patient", True)])
+def test_two_noised_histograms_are_all_that_it_releases(unit, secure):
+    data = sites(100)
+    for each in data:
+        each.patients = [index // 2 for index in range(len(each))]
+    run = aligned(AWARE, data, privacy=Privacy(unit, 30, 1e-5, seed=0), secure=secure)
     assert disagreement(run) < 0.1
     assert [sum(n for *_, n in spent) for spent in run._state.spent.values()] == [3] * 4
     assert run.guarantee.epsilon == pytest.approx(30)
@@ -109,7 +111,7 @@ def test_one_pass_serves_at_client_level():
 def test_client_level_pays_for_one_sum_and_shrinks_what_the_noise_drowns(secure, target):
     method = FedAlign(2, label_aware=True, target=target)
     run = aligned(method, privacy=Privacy("client", 1, 1e-5, seed=0), secure=secure)
-    assert sum(count for *_, count in run._state.spent["server"]) == 2
+    assert {sum(n for *_, n in spent) for spent in run._state.spent.values()} == {2}
     assert run.guarantee.epsilon == pytest.approx(1)
     assert run._state.statistics[4:].abs().max() < 0.05
 
