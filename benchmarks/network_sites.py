@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import network_parties as parties
 
-SITES, MEGABYTES, ROUNDS, CLASSES = (20, 100), (1, 8), 3, 100
+SITES, MEGABYTES, ROUNDS, CLASSES = (20, 100), (1, 5), 3, 100
 
 
 def measure(sites, megabytes):

@@ -97,6 +97,9 @@ class Call:
     """One attempt of a site's to reach the coordinator, on a connection of its own."""
 
     def __init__(self, member: Member, outgoing: Iterator[bytes]) -> None:
+        # A site says itself why a connection ended. The coordinator keeps gRPC's own lines, which
+        # alone record the certificates that TLS has refused.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         grpc, self._address = _grpc(), member.address
         own, authority = checked_credentials(member.folder, member.name)
         options = [
