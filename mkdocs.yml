@@ -22,6 +22,7 @@ nav:
   - Guides:
       - choosing.md
       - distributed.md
+      - members.md
       - privacy.md
       - checkpoints.md
       - data.md

@@ -48,7 +48,7 @@ class CorrectedAdam(GossipOptimizer):
 
     β₁ starts low while m builds up, so at rates up to 0.001 the first steps have their full
     length. The transfer overlaps the next forward and backward pass. It needs a fixed undirected
-    graph, and refuses a peer with `on_failure="continue"`.
+    graph, and refuses a peer with `on_failure="continue"`. It outlives a site under `fastkl.join`.
 
     Args:
         {params}
@@ -122,7 +122,8 @@ class CorrectedAdam(GossipOptimizer):
         if peer.on_failure == "continue":
             raise ValueError(
                 'CorrectedAdam refuses on_failure="continue": its constants and corrections '
-                "hold only for the whole graph. Use QGM or KLAdam, or restart from a checkpoint"
+                "hold only for the whole graph. Use QGM or KLAdam, or fastkl.join, "
+                "or restart from a checkpoint"
             )
         self.constants = stability.derive(*graph.laplacian_range)
         if self.gossip_every > 1:

@@ -54,6 +54,7 @@ class GradientTracking(MomentumOptimizer):
         if peer.on_failure == "continue":
             raise ValueError(
                 'GradientTracking refuses on_failure="continue": a lost client would bias the '
-                "others' trackers for good. Use QGM or KLAdam, or restart from a checkpoint"
+                "others' trackers for good. Use QGM or KLAdam, or fastkl.join, "
+                "or restart from a checkpoint"
             )
         return super()._validate_peer(peer)

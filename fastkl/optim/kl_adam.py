@@ -199,7 +199,7 @@ class KLAdam(GossipOptimizer):
         if counts is None:
             raise ValueError(
                 "KLAdam's precision grows with the number of samples: "
-                "give samples= to simulate() or connect()"
+                "give samples= to simulate() or connect(), or to join()"
             )
         self._samples = sum(counts)
         graph = super()._validate_peer(peer)

@@ -119,7 +119,7 @@ class RelayAdam(GossipOptimizer):
         if peer.on_failure == "continue":
             raise ValueError(
                 'RelayAdam refuses on_failure="continue": its sum needs every client. '
-                "Use QGM or KLAdam, or restart from a checkpoint"
+                "Use QGM or KLAdam, or fastkl.join, or restart from a checkpoint"
             )
         return Relay(peer, self.gossip_every, self.message_bits if self.message_bits < 32 else None)
 

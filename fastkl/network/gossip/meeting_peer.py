@@ -114,8 +114,13 @@ class MeetingPeer(ElasticPeer):
         """Forms a network with those present, until one has brought all of them up to date."""
         attendee, replica, self._behind = self._attendee, self.replica, False
         assert replica is not None
-        if self._formed_for is not replica:
+        if self._formed_for is None:
             replica.check_objects(self._objects)
+        elif self._formed_for is not replica:
+            raise ValueError(
+                "a peer from join() serves one optimizer for the whole run, since a site that "
+                "returns could not tell whose steps to go on from: use parameter groups"
+            )
         while True:
             run_config = {
                 **replica.run_config(),

@@ -1,7 +1,6 @@
 """Decides who is a member: when a meeting is over, who is dropped, and who is let in."""
 
 import collections
-import json
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -169,7 +168,7 @@ class Membership:
         if len(set(map(_place, here.values()))) < 2:
             return here
         finishing = [site for site, a in here.items() if a.occasion == Occasion.FINISH]
-        self._done |= {site for site in finishing if here[site].value}
+        self._done |= {site for site in finishing if here[site].value is True}
         places = {site: _place(a) for site, a in here.items()}
         counts = collections.Counter(p for s, p in places.items() if s not in finishing)
         ranked = counts.most_common(2)
@@ -178,8 +177,8 @@ class Membership:
         for site in [site for site in here if places[site] != places[first]]:
             names = self._roll.names
             reason = (
-                f"{names[site]} is out of step: it is in {places[site]}, and {names[first]} in "
-                f"{places[first]}. All must make the same calls after the same optimizer.steps"
+                f"{names[site]} is out of step: it is in {places[site][1]}, and {names[first]} "
+                f"in {places[first][1]}. All must make the same calls after the same steps"
             )
             if tied or len(self._roll.eligible - self._done) < self._roll.quorum:
                 raise PeerError(reason, site)
@@ -218,7 +217,7 @@ class Membership:
                 names = self._roll.names
                 theirs = offers[donor].run_config
                 require_same_config(names[site], offer.run_config, names[donor], theirs)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 self._refuse(site, str(error))
                 del offers[site]
         counts = [offer.samples for offer in offers.values()]
@@ -241,7 +240,7 @@ class Membership:
     def _donor(self, steps: Mapping[int, int], offers: Mapping[int, Candidacy]) -> int:
         """The site with the latest state. One that has only a checkpoint can't outvote a member."""
         members = {s for s in offers if self._is_member(s, self._waiting[s]) and offers[s].lineage}
-        configs = {site: json.dumps(offer.run_config) for site, offer in offers.items()}
+        configs = {site: repr(offer.run_config) for site, offer in offers.items()}
         votes = collections.Counter(configs.values())
 
         def claim(site: int) -> tuple[int, bool, bool, int]:
@@ -265,10 +264,11 @@ class Membership:
         self._send(members, self.last.packed())
 
 
-def _place(attendance: Attendance) -> str:
+def _place(attendance: Attendance) -> tuple[str, str]:
     if attendance.occasion == Occasion.REGROUP:
-        return "step()"  # A site whose copying failed comes with fewer steps than the rest.
-    return f"{attendance.topic} after {attendance.steps} steps"
+        # Without the steps, of which a site whose copying failed has fewer than the rest.
+        return attendance.occasion, "step()"
+    return attendance.occasion, f"{attendance.topic} after {attendance.steps} steps"
 
 
 def _trains_on(attendance: Attendance, steps: int) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
@@ -17,7 +18,7 @@ def pack(state: Any) -> tuple[Any, list[Tensor]]:
     places: dict[object, int] = {}
 
     def outline(value: Any) -> Any:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout == torch.strided:
             key = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
             if key not in places:
                 places[key] = len(tensors)
@@ -33,7 +34,7 @@ def pack(state: Any) -> tuple[Any, list[Tensor]]:
             return value.item()
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        raise TypeError(f"only tensors and plain values can be sent, not a {type(value).__name__}")
+        raise TypeError(f"only dense tensors and plain values travel, not a {type(value).__name__}")
 
     return outline(state), tensors
 

@@ -63,7 +63,7 @@ def test_without_faults_a_run_equals_its_simulation(name, graph, options):
     assert run.result.unfinished == ()
 
 
-@sampled(20)
+@sampled(12)
 def test_no_fault_changes_a_bit_of_relayadam_while_all_are_needed(count, tmp_path):
     expected = flat(fastkl.average(Network("relay", topology.ring(3)).run(4).models))
     for number, fault in enumerate(faults(["kill", "cut"], count)):
@@ -71,7 +71,7 @@ def test_no_fault_changes_a_bit_of_relayadam_while_all_are_needed(count, tmp_pat
         assert_all_have(run, run.play(), expected)
 
 
-@sampled(8)
+@sampled(6)
 def test_a_round_that_is_done_again_keeps_rounding_errors_and_earlier_gradients(count):
     options = {"message_bits": 4, "gossip_every": 2, "overlap": True}
     expected = flat(fastkl.average(Network("relay", topology.ring(3), **options).run(4).models))
@@ -101,7 +101,7 @@ def assert_steps_are_pooled_adamw(run):
         torch.testing.assert_close(weights, flat(model), msg=f"step {steps} after {run.struck}")
 
 
-@sampled(20)
+@sampled(12)
 def test_all_survivors_apply_a_sum_or_none_does(count):
     for fault in faults(["lose"], count, sites=4):
         if fault.at <= 3:

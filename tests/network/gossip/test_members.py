@@ -375,8 +375,9 @@ def test_calls_that_a_returning_site_could_not_repeat_are_refused():
             run.step(peer, model, optimizer)
             with pytest.raises(RuntimeError, match="must come before any step"):
                 peer.catch_up(model=model)
+            run.step(peer, *run.build(peer))
 
-    assert run.play(script) == [None]
+    assert "serves one optimizer for the whole run" in str(*run.play(script))
 
 
 def test_large_models_travel_in_parts_and_equal_their_simulation():
