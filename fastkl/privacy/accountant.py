@@ -2,20 +2,17 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
 from fastkl import checks, extras
+from fastkl.privacy import loss_distribution
+from fastkl.privacy.loss_distribution import Releases
 
-_RELATIVE_ERROR = 0.008
-"""What the numerical bound may add, as a share of ε."""
 _SLACK = 0.01
 """The share of a budget that calibration may leave unspent."""
-_COARSEST = 500
-"""The largest ε that the numerical bound's precision is scaled to."""
+_MARGIN = 0.001
+"""The share that it must leave, so that the grid's error takes no part of a run past the budget."""
 
 
 class Release(NamedTuple):
@@ -126,9 +123,9 @@ def calibrate_rest(
     aim, low, high = math.log(budget * (1 - _SLACK / 2)), -math.inf, math.inf
     slope, last = -2.0, None
     while high - low > 1e-4:
-        spent = total_epsilon([*others, (Release(math.exp(guess), rate), rounds)], delta)
-        if budget * (1 - _SLACK) <= spent <= budget:
-            return math.exp(guess)
+        spent = total_epsilon([*others, (Release(_noise_at(guess), rate), rounds)], delta)
+        if budget * (1 - _SLACK) <= spent <= budget * (1 - _MARGIN):
+            return _noise_at(guess)
         miss = math.log(max(spent, 1e-12)) - aim
         low, high = (guess, high) if miss > 0 else (low, guess)
         if last is not None:
@@ -138,40 +135,25 @@ def calibrate_rest(
             guess = (low + high) / 2
         if abs(guess) > 25:
             raise ValueError(f"no noise multiplier spends ε = {budget:g} at δ = {delta:g}")
-    return math.exp(high)
+    return _noise_at(high)
+
+
+def _noise_at(logarithm: float) -> float:
+    """Rounded, so that machines whose arithmetic differs in the last bits find the same noise."""
+    return float(f"{math.exp(logarithm):.6g}")
 
 
 @functools.lru_cache(maxsize=4096)
 def _total_epsilon(counts: tuple[tuple[Release, int], ...], delta: float) -> float:
     mu = math.sqrt(sum(count / r.noise_multiplier / r.noise_multiplier for r, count in counts))
     unsampled = _gaussian_epsilon(mu, delta)
-    if all(release.sampling_rate == 1 for release, _ in counts):
+    if unsampled in (0, math.inf) or all(release.sampling_rate == 1 for release, _ in counts):
         return unsampled
-    # The limit sets the precision to ask for. Where it was too high, the first answer does.
-    scale = min(unsampled, _gaussian_epsilon(_limit_mu(counts), delta))
-    scale = min(scale, _COARSEST)
-    bound = _sampled_epsilon(counts, delta, scale)
-    if bound < scale / 2:
-        bound = min(bound, _sampled_epsilon(counts, delta, bound))
-    return min(unsampled, bound)
-
-
-def _sampled_epsilon(counts: tuple[tuple[Release, int], ...], delta: float, scale: float) -> float:
-    """Infinite where prv-accountant gives up, as it can at very low noise."""
-    prv = extras.require("prv_accountant")
-    losses = [
-        prv.GaussianMechanism(z) if rate == 1 else prv.PoissonSubsampledGaussianMechanism(rate, z)
-        for (z, rate), _ in counts
-    ]
-    times = [count for _, count in counts]
-    error = _RELATIVE_ERROR * max(scale, 0.05)
-    try:
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            accountant = prv.PRVAccountant(losses, error, delta / 1000, times)
-            bound = float(accountant.compute_epsilon(delta, times)[2])
-    except (RuntimeError, ValueError, OverflowError, MemoryError):
-        return math.inf
-    return math.inf if math.isnan(bound) else max(0.0, bound)
+    # Releases without sampling add up to one.
+    whole = _limit_mu(each for each in counts if each[0].sampling_rate == 1)
+    kinds = [Releases(*release, count) for release, count in counts if release.sampling_rate < 1]
+    kinds += [Releases(1 / whole, 1.0, 1)] if whole else []
+    return min(unsampled, loss_distribution.epsilon(kinds, delta))
 
 
 def _limit_mu(counts: Counts) -> float:
