@@ -12,16 +12,23 @@ constexpr int kRowsAtOnce = 4;
 constexpr int64_t kElementsPerThread = 1 << 15;
 
 typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
+typedef uint64_t Longs __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
 typedef float HalfFloats __attribute__((vector_size(kVectorBytes / 2)));
 
 struct Simd {
   using W = Words;
   using F = Floats;
+  using L = Longs;
+  using D = Doubles;
   static FASTKL_INLINE F from_unsigned(W w) { return __builtin_convertvector(w, F); }
   static FASTKL_INLINE F from_signed(W w) { return __builtin_convertvector(bits<Integers>(w), F); }
   static FASTKL_INLINE F from_bits(W w) { return bits<F>(w); }
   static FASTKL_INLINE W to_bits(F f) { return bits<W>(f); }
   static FASTKL_INLINE F root(F f) { return sqrt(f); }
+  static FASTKL_INLINE D from_long_bits(L l) { return bits<D>(l); }
+  static FASTKL_INLINE L to_long_bits(D d) { return bits<L>(d); }
+  static FASTKL_INLINE D root(D d) { return sqrt(d); }
 
   static FASTKL_INLINE W rotated(W w, int by) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -47,6 +54,21 @@ FASTKL_INLINE Doubles widened(const float* from) {
 #else
   return __builtin_convertvector(load<HalfFloats>(from), Doubles);
 #endif
+}
+
+FASTKL_INLINE Longs widened_words(const void* from) {
+#if defined(__AVX512F__)
+  return bits<Longs>(_mm512_maskz_cvtepu32_epi64(-1, load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return bits<Longs>(_mm256_cvtepu32_epi64(load<__m128i>(from)));
+#else
+  return __builtin_convertvector(load<HalfWords>(from), Longs);
+#endif
+}
+
+FASTKL_INLINE void store_rounded(double* to, Doubles value) { store(to, value); }
+FASTKL_INLINE void store_rounded(float* to, Doubles value) {
+  store(to, __builtin_convertvector(value, HalfFloats));
 }
 
 // It reads from several places at once, which keeps more cache misses in flight than one stream.
@@ -107,7 +129,7 @@ template <class T>
 void add_vectors(const Sum& sum, T* tile, int64_t first, int count) {
   const T* rows[kRowsAtOnce];
   T scales[kRowsAtOnce];
-  const bool fetched = sum.streams && !sum.hardened;  // by add_noise
+  const bool fetched = sum.streams;  // while the tile before was noised
   int held = 0;
   for (int64_t k = 0; k < sum.vectors.count; ++k) {
     if (sum.scales[k] == 0) continue;
@@ -158,14 +180,27 @@ void add_noise(const Sum& sum, int64_t stream, float* tile, int64_t first, int c
 
 template <class T>
 void add_hardened_noise(const Sum& sum, int64_t stream, T* tile, int64_t first, int count) {
+  const int64_t rows = stream ? 0 : sum.vectors.count;
   const auto add = [&](const Words(&blocks)[16], int at) {
-    for (int lane = 0; lane < kLanes<float>; ++lane) {
-      uint32_t block[16];
-      for (int i = 0; i < 16; ++i) block[i] = blocks[i][lane];
-      double draws[kHardenedDraws];
-      hardened_normals(block, draws);
+    // Asks for the same places in the rows' next tile, so that it arrives while noise is drawn.
+    for (int64_t k = 0; at * sizeof(T) % 64 == 0 && k < rows; ++k) {
+      const char* row = sum.vectors.rows[k] + first * sizeof(T);
       for (int j = 0; j < kHardenedDraws; ++j) {
-        tile[at + lane + j * kGroup] += sum.deviations[stream] * draws[j];
+        for (int line = 0; line < kLanes<float>; line += 64 / sizeof(T)) {
+          prefetch_ahead(row, (kTile + at + j * kGroup + line) * sizeof(T));
+        }
+      }
+    }
+    for (int lane = 0; lane < kLanes<float>; lane += kLanes<double>) {
+      Longs words[16];
+      for (int i = 0; i < 16; ++i) {
+        words[i] = widened_words(reinterpret_cast<const uint32_t*>(blocks + i) + lane);
+      }
+      Doubles draws[kHardenedDraws];
+      hardened_normals<Simd>(words, draws);
+      for (int j = 0; j < kHardenedDraws; ++j) {
+        T* to = tile + at + lane + j * kGroup;
+        store_rounded(to, widened(to) + sum.deviations[stream] * draws[j]);
       }
     }
   };

@@ -18,11 +18,16 @@ constexpr int kThreads = 256;
 struct OneLane {
   using W = uint32_t;
   using F = float;
+  using L = uint64_t;
+  using D = double;
   FASTKL_LANE F from_unsigned(W w) { return F(w); }
   FASTKL_LANE F from_signed(W w) { return F(int32_t(w)); }
   FASTKL_LANE F from_bits(W w) { return same_bits<F>(w); }
   FASTKL_LANE W to_bits(F f) { return same_bits<W>(f); }
   FASTKL_LANE F root(F f) { return ::sqrtf(f); }
+  FASTKL_LANE D from_long_bits(L l) { return same_bits<D>(l); }
+  FASTKL_LANE L to_long_bits(D d) { return same_bits<L>(d); }
+  FASTKL_LANE D root(D d) { return ::sqrt(d); }
   FASTKL_LANE W rotated(W w, int by) { return w << by | w >> (32 - by); }
 
   template <class To, class From>
@@ -79,8 +84,10 @@ FASTKL_SHARED void sum_of_thread(const Sum& sum, int64_t counter) {
     uint32_t block[16];
     chacha20<OneLane>(sum.key, sum.first_stream + stream, counter, 0u, block, [] {});
     if constexpr (Hardened) {
+      uint64_t words[16];
+      for (int i = 0; i < 16; ++i) words[i] = block[i];
       double draws[kCount];
-      hardened_normals(block, draws);
+      hardened_normals<OneLane>(words, draws);
       for (int j = 0; j < kCount; ++j) total[j] += sum.deviations[stream] * draws[j];
     } else {
       float draws[kCount];

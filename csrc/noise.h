@@ -24,8 +24,8 @@ struct Key {
   uint32_t words[8];
 };
 
-// `Lanes` names the types of words (W) and floats (F), and has their few operations that differ
-// between devices.
+// `Lanes` names the types of words (W), floats (F), 64-bit words (L) and doubles (D), and has their
+// few operations that differ between devices.
 template <class Lanes, class W>
 FASTKL_SHARED void quarter_round(W& a, W& b, W& c, W& d) {
   a += b, d = Lanes::rotated(d ^ a, 16);
@@ -100,16 +100,69 @@ FASTKL_SHARED void normals(const W (&block)[16], F (&draws)[kDraws]) {
   }
 }
 
+// c0 + c1 * t + ..., two terms at a time, which halves the chain of dependent operations.
+template <class D, class... Rest>
+FASTKL_SHARED D polynomial(D t, double c0, double c1, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return c0 + c1 * t;
+  } else {
+    return (c0 + c1 * t) + t * t * polynomial(t, rest...);
+  }
+}
+
+constexpr uint64_t kBitsOfOne = 0x3ff0000000000000, kBitsOfRootHalf = 0x3fe6a09e667f3bcd;
+
+// Exact below 2^52. Before AVX-512 no instruction converts 64-bit lanes.
+template <class Lanes, class L>
+FASTKL_SHARED typename Lanes::D to_double(L whole) {
+  return Lanes::from_long_bits(whole | 0x4330000000000000u) - 0x1p52;
+}
+
+// The series here and below go on until the next term is under half a unit in the last place.
+// The C library's functions take one number at a time, and would be most of the noise's cost.
+template <class Lanes, class D = typename Lanes::D>
+FASTKL_SHARED D long_logarithm(D value) {
+  const auto word = Lanes::to_long_bits(value);
+  const auto exponent = (word + (kBitsOfOne - kBitsOfRootHalf)) >> 52;
+  const D factor = Lanes::from_long_bits(word + kBitsOfOne - (exponent << 52));
+  const D s = (factor - 1.) / (factor + 1.);
+  const D series = polynomial(s * s, 2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15,
+                              2. / 17, 2. / 19);
+  return (to_double<Lanes>(exponent) - 1023.) * 0.6931471805599453 + s * series;
+}
+
 // Half the sum of four float64 draws, whose low bits no longer betray the value that they are
-// added to (Holohan and Braghin, arXiv 2107.10138; arXiv 2112.05307).
-FASTKL_SHARED void hardened_normals(const uint32_t (&block)[16], double (&draws)[kHardenedDraws]) {
-  draws[0] = draws[1] = 0;
-  for (int i = 0; i < 16; i += 4) {
-    const double uniform = block[i] * 0x1p-32 + (block[i + 1] + 0.5) * 0x1p-64;
-    const double angle = kTwoPi * (block[i + 2] * 0x1p-32 + (block[i + 3] + 0.5) * 0x1p-64);
-    const double radius = ::sqrt(-2 * ::log(uniform));
-    draws[0] += radius * ::cos(angle) / 2;
-    draws[1] += radius * ::sin(angle) / 2;
+// added to (Holohan and Braghin, arXiv 2107.10138; arXiv 2112.05307). Each of `block`'s 64-bit
+// lanes holds one word.
+template <class Lanes, class L = typename Lanes::L, class D = typename Lanes::D>
+FASTKL_SHARED void hardened_normals(const L (&block)[16], D (&draws)[kHardenedDraws]) {
+  constexpr int kPairs = 4;
+  D radii[kPairs];
+  for (int pair = 0; pair < kPairs; ++pair) {
+    const D high = to_double<Lanes>(block[4 * pair]), low = to_double<Lanes>(block[4 * pair + 1]);
+    radii[pair] = high * 0x1p-32 + (low + 0.5) * 0x1p-64;
+  }
+  // Each radius comes out halved.
+  for (D& radius : radii) radius = 0. - 0.5 * long_logarithm<Lanes>(radius);
+  for (D& radius : radii) radius = Lanes::root(radius);
+  draws[0] = draws[1] = D{};
+  for (int pair = 0; pair < kPairs; ++pair) {
+    const L turn = block[4 * pair + 2] + (1u << 29), quadrant = turn >> 30;
+    const D high = to_double<Lanes>(turn & 0x3fffffffu) - 0x1p29;
+    const D low = to_double<Lanes>(block[4 * pair + 3]) + 0.5;
+    const D a = (high + low * 0x1p-32) * (kTwoPi * 0x1p-32), t = a * a;
+    const D sine = a + a * t * polynomial(t, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880,
+                                          -1. / 39916800, 1. / 6227020800, -1. / 1307674368000,
+                                          1. / 355687428096000);
+    const D cosine = 1. + t * polynomial(t, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800,
+                                         1. / 479001600, -1. / 87178291200, 1. / 20922789888000);
+    // An odd quadrant turns (cosine, sine) into (-sine, cosine), and the last two turn it over.
+    const L x = Lanes::to_long_bits(cosine), y = Lanes::to_long_bits(sine);
+    const L swap = (x ^ y) & (0u - (quadrant & 1u));
+    const L sign = (quadrant >> 1) << 63;
+    const D radius = Lanes::from_long_bits(Lanes::to_long_bits(radii[pair]) ^ sign);
+    draws[0] += radius * Lanes::from_long_bits(x ^ swap ^ quadrant << 63);
+    draws[1] += radius * Lanes::from_long_bits(y ^ swap);
   }
 }
 

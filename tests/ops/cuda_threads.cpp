@@ -28,3 +28,7 @@ extern "C" double sum_squares(const Vectors* vectors, int64_t row) {
 extern "C" void draws_of(const uint32_t (*block)[16], float (*draws)[kDraws]) {
   normals<OneLane>(*block, *draws);
 }
+
+extern "C" void hardened_draws_of(const uint64_t (*block)[16], double (*draws)[kHardenedDraws]) {
+  hardened_normals<OneLane>(*block, *draws);
+}

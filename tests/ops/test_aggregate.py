@@ -172,6 +172,23 @@ def test_the_tail_reaches_past_nine_deviations_and_no_draw_is_nan(cuda_threads):
     assert list(draws) == [0] * 10
 
 
+def test_hardened_draws_keep_float64s_precision_at_the_edges_of_their_ranges(cuda_threads):
+    """Three of the four radii are 0, so that one draw is seen, and its error can't hide."""
+    mpmath = pytest.importorskip("mpmath").mp.clone()
+    mpmath.prec, rng, last, draws = 120, random.Random(0), 2**32 - 1, (ctypes.c_double * 2)()
+    eighths = [(k * 2**29 + step) % 2**32 for k in range(8) for step in (-1, 0)]
+    highs = [0, 1, 2**31, int(2**31.5), int(2**31.5) + 1, last]
+    cases = [(high, low, turn, low) for high in highs for turn in eighths for low in (0, last)]
+    cases += [[rng.getrandbits(32) for _ in range(4)] for _ in range(500)]
+    for high, low, turn, turn_low in cases:
+        block = (ctypes.c_uint64 * 16)(high, low, turn, turn_low, *[last] * 12)
+        cuda_threads.library.hardened_draws_of(block, draws)
+        radius = mpmath.sqrt(-2 * mpmath.log(high / 2**32 + (low + 0.5) / 2**64))
+        exact = radius / 2 * mpmath.expjpi((mpmath.mpf(turn << 32 | turn_low) + 0.5) / 2**63)
+        expected = [float(exact.real), float(exact.imag)]
+        assert list(draws) == pytest.approx(expected, rel=3 * 2**-52, abs=0)
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_cuda_kernels_are_built_for_four_architectures_without_spills():
     assert "nvcc was not" not in (_C.cuda_unavailable_reason(0) or "")
