@@ -191,8 +191,9 @@ def test_targets_that_are_no_classes_are_refused_before_anything_is_charged():
     with pytest.raises(ValueError, match=r"class's number.*shape \[1, 2, 2\]"):
         Federation(nn.Conv2d(1, 1, 1), F.mse_loss, [masks], AWARE, rounds=1)
     maps = TensorDataset(torch.rand(4, 1, 2, 2), torch.zeros(4))
-    with pytest.raises(ValueError, match=r"FedAlign\(classes="):
-        Federation(nn.Conv2d(1, 1, 1), F.mse_loss, [maps], AWARE, rounds=1)
+    for model in nn.Conv2d(1, 1, 1), nn.Conv2d(3, 1, 1):
+        with pytest.raises(ValueError, match=r"FedAlign\(classes="):
+            Federation(model, F.mse_loss, [maps], AWARE, rounds=1)
     ages = TensorDataset(torch.rand(4, 1), torch.rand(4, 1) + 40)
     with pytest.warns(UserWarning, match="none of the classes 0 to 1"):
         list(Federation(nn.Linear(1, 1), F.mse_loss, [ages], AWARE, rounds=1).run())

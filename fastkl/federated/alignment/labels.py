@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from fastkl.snapshot import Snapshot
 
 _LEAST_LABELLED = 0.9
+_UNKNOWN = "label_aware can't tell the number of classes from the model"
+_ADVICE = "Give it as FedAlign(classes=...)"
 
 
 def count_classes(model: nn.Module, inputs: Tensor) -> int:
@@ -19,14 +21,15 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             outputs = model.eval()(blank)
+    except RuntimeError as error:
+        raise ValueError(
+            f"{_UNKNOWN}, since it does not run on zeros: {error}. {_ADVICE}"
+        ) from error
     finally:
         snapshot.restore()
     if not isinstance(outputs, Tensor) or outputs.dim() not in (1, 2):
         found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        raise ValueError(
-            f"label_aware can't tell the number of classes from the model's output, {found}: "
-            "give it as FedAlign(classes=...)"
-        )
+        raise ValueError(f"{_UNKNOWN}, whose output is {found}. {_ADVICE}")
     return max(2, outputs[0].numel())  # One logit serves for two classes.
 
 
