@@ -28,7 +28,7 @@ _RUNS = Path("runs")
 _AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial"}
 """What a run may leave if it is killed before its settings are saved."""
 _PACKAGES = (
-    *("fastkl", "torch", "triton", "numpy", "scipy", "prv-accountant", "cryptography"),
+    *("fastkl", "torch", "triton", "numpy", "scipy", "cryptography"),
     *("torchvision", "pillow", "segmentation-models-pytorch", "timm", "pydicom", "scikit-learn"),
 )
 

@@ -161,7 +161,7 @@ def test_batches_are_poisson_and_an_empty_one_is_noised(monkeypatch):
     assert noise.std() == pytest.approx(math.sqrt(300) * multiplier, rel=0.03)
 
 
-def audited_epsilon(unit, secure, trials=250):
+def audited_epsilon(secure, trials=250):
     """A 99% lower bound, from telling runs with a canary from runs without by one threshold."""
     outputs = [
         np.array(
@@ -169,7 +169,7 @@ def audited_epsilon(unit, secure, trials=250):
                 float(
                     linear_run(
                         [[canary, 0], [0, 0]],
-                        Privacy(unit, 1, 1e-5, seed=seed + canary),
+                        Privacy("client", 1, 1e-5, seed=seed + canary),
                         width=1,
                         secure=secure,
                     )[0]
@@ -179,20 +179,18 @@ def audited_epsilon(unit, secure, trials=250):
         )
         for canary in (0, 1000)
     ]
-    threshold = 0.125 if unit == "record" else 0.25
+    threshold = 0.25
     false, true = (int((each > threshold).sum()) for each in outputs)
     rates = [stats.binomtest(count, trials).proportion_ci(0.99) for count in (false, true)]
     return math.log(max(rates[1].low - 1e-5, 1e-9) / rates[0].high)
 
 
-@pytest.mark.parametrize(
-    ("unit", "secure"), [("record", False), ("client", False), ("client", True)]
-)
-def test_an_audit_stays_under_the_claim_until_the_noise_is_cut(unit, secure, monkeypatch):
-    assert audited_epsilon(unit, secure) < 1
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_client_level_audit_stays_under_the_claim_until_the_noise_is_cut(secure, monkeypatch):
+    assert audited_epsilon(secure) < 1
     whole = mechanisms._noise
     monkeypatch.setattr(mechanisms, "_noise", lambda deviation, *rest: whole(deviation / 20, *rest))
-    assert audited_epsilon(unit, secure) > 1
+    assert audited_epsilon(secure) > 1
 
 
 @pytest.mark.parametrize(
