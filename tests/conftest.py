@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -35,10 +36,21 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_collection_finish():
+    # The imports have made a million objects, which every full collection would walk again.
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell. Other processes still wait."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +75,10 @@ def target(request):
     pytest.importorskip("triton")
     if request.param == "interpreted" and HAS_GPU:
         pytest.skip("the Triton kernels run on the GPU instead")
+    if request.param == "interpreted":
+        from tests.ops import interpreter
+
+        interpreter.speed_up()
     return Target("triton", "cuda" if request.param == "gpu" else "cpu")
 
 

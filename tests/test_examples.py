@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fastkl
-from tests.comm.ranks import torchrun
+from tests.comm.ranks import forked_torchrun, torchrun
 
 FOLDER = Path(__file__).parent.parent / "examples"
 EXAMPLES = [path for path in sorted(FOLDER.glob("*.py")) if "torchrun --nproc" in path.read_text()]
@@ -20,7 +20,12 @@ SAMPLES = [{"inputs": torch.full((4,), i / 8), "labels": i % 2} for i in range(8
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_an_example_learns_under_torchrun(example, tmp_path):
-    output = torchrun(tmp_path, "--nproc-per-node=2", example)
+    """One starts in new interpreters, as a user's would. That takes too long for them all."""
+    if example.name == "gossip.py":
+        output = torchrun(tmp_path, "--nproc-per-node=2", example)
+    else:
+        imports = re.findall(r"^import (\w+)", example.read_text(), re.MULTILINE)
+        output = forked_torchrun(tmp_path, 2, example, imports=imports)
     assert float(re.search(r"^accuracy ([\d.]+)$", output, re.MULTILINE)[1]) > 0.95
 
 

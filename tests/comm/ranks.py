@@ -1,13 +1,18 @@
 """Runs a function in one real process per rank, on loopback."""
 
+import atexit
+import importlib
 import multiprocessing
 import os
+import runpy
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -16,7 +21,7 @@ from tests.comm.scripts import shorten_warm_up
 
 # A fork server has imported torch once, so a rank starts in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "fastkl", "scipy.optimize"])
+CONTEXT.set_forkserver_preload(["tests.comm.preload"])
 HANG_SECONDS = 90
 
 
@@ -92,3 +97,45 @@ def torchrun(root, *arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def forked_torchrun(root, processes, script, *arguments, imports=()):
+    """torchrun's own agent, but it and the ranks are forked, and share one import of everything."""
+    flags = [f"--nproc-per-node={processes}", "--start-method=fork", "--run-path"]
+    flags += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [*flags, *map(str, (script, *arguments))]
+    with tempfile.TemporaryDirectory() as scratch:
+        logs = Path(scratch, "stdout"), Path(scratch, "stderr")
+        agent = CONTEXT.Process(target=_agent, args=(root, command, imports, logs, {**os.environ}))
+        agent.start()
+        agent.join(300)
+        agent.terminate()  # The agent then ends its ranks.
+        assert agent.exitcode == 0, logs[1].read_text()
+        return logs[0].read_text()
+
+
+def _agent(root, command, imports, logs, environment):
+    from torch.distributed import run
+
+    for descriptor, file in enumerate(logs, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    os.chdir(root)
+    torch.set_num_threads(1)
+    for name in imports:
+        importlib.import_module(name)
+    run.run_script_path = _run_script
+    run.main(command)
+
+
+def _run_script(*arguments):
+    """Ends as an interpreter would, which a forked process does not."""
+    sys.argv = list(arguments)
+    atexit._clear()
+    try:
+        runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as exit:
+        if exit.code:
+            raise
+    finally:
+        atexit._run_exitfuncs()

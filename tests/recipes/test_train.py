@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import importlib.util
 import io
 import json
 import os
@@ -23,7 +24,7 @@ from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.job import Job
 from fastkl.recipes.loop import TrainingLoop
 from fastkl.recipes.train import train
-from tests.comm.ranks import torchrun
+from tests.comm.ranks import forked_torchrun
 from tests.data.formats import save, write_classes, write_masks
 from tests.recipes.command import fails, fastkl, succeeds
 
@@ -176,7 +177,8 @@ def test_torchrun_gives_the_simulations_model(settings, own, tmp_path, monkeypat
     (tmp_path / "run.toml").write_text("" if "rounds" in settings else "augment = true")
     arguments = "train", "run.toml", *flags(own | settings | {"clients": 2})
     succeeds(*arguments, "--out=simulated")
-    torchrun(tmp_path, "--nproc-per-node=2", "-m", "fastkl", *arguments, "--out=launched")
+    script = importlib.util.find_spec("fastkl.__main__").origin
+    forked_torchrun(tmp_path, 2, script, *arguments, "--out=launched", imports=["fastkl.cli"])
     torch.testing.assert_close(model_in(tmp_path / "launched"), model_in(tmp_path / "simulated"))
     found, expected = (
         json.loads((tmp_path / n / "result.json").read_text()) for n in ("launched", "simulated")
