@@ -66,6 +66,8 @@ def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
             "reproduce": ["--scale=smoke", "--jobs=1"],
             "study": ["--steps=1", "--jobs=1", "--method=SGP", "--dataset=fashion-mnist"],
         }
+        if "label-skew" in command:  # test_reproduce.py runs it with every method.
+            shorter["reproduce"].append("--method=QGM")
         if command[:2] == ["study", "deep"]:
             shorter["study"] = ["--steps=1", "--method=QGM", "--no-compile"]
         assert succeeds(*command, *shorter.get(command[0], []))
