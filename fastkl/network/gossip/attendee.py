@@ -76,6 +76,7 @@ class Attendee:
     def stop(self, reason: str, diverged: bool) -> None:
         """Asks the coordinator to end the run."""
         self._uplink.send({"kind": "stop", "reason": reason, "diverged": diverged}, what="stop")
+        self._uplink.flush()  # Closing with an error discards what is queued.
 
     # Messages between sites.
 

@@ -116,6 +116,19 @@ def test_a_malformed_message_is_refused_and_the_run_goes_on(tmp_path):
     assert coordinator.result(PATIENCE).steps == 4
 
 
+def test_a_site_that_stops_the_run_stops_the_coordinator(tmp_path):
+    net = make_network(tmp_path, 1)
+    coordinator = in_thread(coordinate, net / "coordinator")
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.tensor([torch.nan])
+    with fastkl.join(net / "site0") as peer, pytest.raises(fastkl.DivergenceError):
+        fastkl.GossipSGD([weight], peer=peer).step()
+    with pytest.raises(
+        fastkl.DivergenceError, match="site0 has stopped the run: site0 has weights"
+    ):
+        coordinator.result(PATIENCE)
+
+
 def test_bad_arguments_are_named(tmp_path):
     net = make_network(tmp_path)
     with pytest.raises(TypeError, match="function of the number of sites"):

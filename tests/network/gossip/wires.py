@@ -142,6 +142,9 @@ class MemoryUplink:
             raise message
         return message
 
+    def flush(self):
+        pass
+
     def disconnect(self):
         self.close(Disconnected("cut"))
 
