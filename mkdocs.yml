@@ -23,6 +23,7 @@ nav:
       - choosing.md
       - distributed.md
       - members.md
+      - deployment.md
       - privacy.md
       - checkpoints.md
       - data.md

@@ -18,6 +18,8 @@ TUTORIAL = ROOT / "docs" / "index.md"
 """Its blocks make one script. On the other pages, each block stands alone."""
 HOSPITAL = ROOT / "docs" / "hospital.md"
 """Its code and its commands run in turn."""
+DEPLOYMENT = ROOT / "docs" / "deployment.md"
+"""Its commands run side by side, in tests/deployment/test_guide.py."""
 FINE_TUNING = ROOT / "docs" / "fine-tuning.md"
 """Its blocks make one script too."""
 
@@ -49,7 +51,9 @@ def test_an_example_trains_or_checks_itself(code, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) and p != HOSPITAL], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if commands(p) and p not in (HOSPITAL, DEPLOYMENT)],
+    ids=lambda page: page.name,
 )
 def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
     """On generated data, and the long ones cut short."""

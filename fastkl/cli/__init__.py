@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fastkl.cli import runs, studies, using
+from fastkl.cli import network, runs, studies, using
 from fastkl.cli.messages import showing_log
 
 app = typer.Typer(
@@ -16,9 +16,10 @@ app = typer.Typer(
 )
 for command in (
     *(studies.demo, runs.train, using.predict, using.evaluate, using.export),
-    *(runs.reproduce, runs.report, runs.info),
+    *(network.serve, network.join, runs.reproduce, runs.report, runs.info),
 ):
     app.command()(command)
+app.add_typer(network.network, name="network")
 app.add_typer(studies.study, name="study")
 
 

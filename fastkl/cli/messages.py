@@ -57,3 +57,22 @@ def showing_log(level: int) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before)
+
+
+@contextlib.contextmanager
+def showing_news() -> Iterator[None]:
+    """Prints who connects, leaves or is refused, unless the whole log is shown already."""
+    if logging.getLogger("fastkl").handlers:
+        yield
+        return
+    logger, handler = logging.getLogger("fastkl"), _TerminalHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%X"))
+    news = logging.getLogger("fastkl.network")
+    before = news.level
+    news.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        news.setLevel(before)

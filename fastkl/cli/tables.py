@@ -1,6 +1,7 @@
 """Scores as tables on the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import typer
 from rich.console import Console
@@ -12,6 +13,7 @@ from fastkl.recipes.evaluation import Comparison, Evaluation
 from fastkl.recipes.metrics import METRICS, Estimate
 
 _MOST_CLASSES = 20
+_IN_PROGRESS = "loss", "accuracy", "balanced_accuracy", "dice", "iou", "consensus_error", "epsilon"
 
 
 def show_scores(evaluation: Evaluation, by_site: bool) -> None:
@@ -43,6 +45,28 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
         typer.echo(f"Classes with no test image: {checks.abridged(untested)}")
     if sites and (untested := [name for name in evaluation.sites if name not in sites]):
         typer.echo(f"Sites with no test image: {checks.abridged(untested)}")
+
+
+def show_totals(sites: Sequence[str], result: Mapping[str, Any]) -> None:
+    """A coordinator's scores, which have no intervals."""
+    shown = [metric for metric in METRICS if result.get(metric) is not None]
+    if not shown:
+        return
+    overall = {**result, "images": sum(each.get("images", 0) for each in result["clients"])}
+    _show(
+        ["Site", "Images", *(METRICS[metric].label for metric in shown)],
+        [
+            [name, str(own.get("images", "–"))]
+            + [f"{own[m]:.{METRICS[m].digits}f}" if m in own else "–" for m in shown]
+            for name, own in [*zip(sites, result["clients"], strict=True), ("all", overall)]
+        ],
+    )
+
+
+def progress_text(line: Mapping[str, Any]) -> str:
+    """A line of metrics.jsonl, in short."""
+    shown = [name for name in _IN_PROGRESS if line.get(name) is not None]
+    return "  ".join(f"{name.replace('_', ' ')} {line[name]:.4g}" for name in shown)
 
 
 def show_comparison(comparison: Comparison) -> None:

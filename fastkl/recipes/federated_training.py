@@ -31,7 +31,7 @@ class FederatedTraining:
     `options` are further arguments of the Federation.
     """
 
-    def __init__(self, job: Job, folder: Path, **options: Any) -> None:
+    def __init__(self, job: Job, folder: Path | None, **options: Any) -> None:
         config, self._sites = job.config, job.sites
         self._baseline = config.is_baseline
         self._federation = federated.Federation(

@@ -80,7 +80,7 @@ def _dashes(column: str, index: int) -> str:
 def _series(cell: ResultCell, metric: str, in_passes: bool) -> dict[float, float]:
     values = defaultdict(list)
     for run in cell.runs:
-        per_round = run.config.local_epochs * run.config.participation if in_passes else 1
+        per_round = run.config.passes_per_round if in_passes else 1
         stretch = 1.0
         if run.joint is not None and RunFolder(run.joint).exists:
             stretch = RunFolder(run.joint).config().epochs / run.config.epochs
@@ -160,7 +160,7 @@ def _outline(axes: Axes, mask: np.ndarray, colour: str) -> None:
 
 
 def against_epsilon(table: ResultTable, metric: str) -> bytes | None:
-    """The runs that protect a record, each method as a line."""
+    """The runs that protect a record or a patient, each method as a line."""
     figure = Figure((6.5, 3.4), layout="constrained")
     axes = figure.subplots()
     for index, column in enumerate(table.columns):
@@ -168,7 +168,7 @@ def against_epsilon(table: ResultTable, metric: str) -> bytes | None:
         points = sorted(
             (spent.mean, score.mean, score.deviation or 0)
             for cell in cells
-            if cell.runs[0].config.privacy == "record"
+            if cell.runs[0].config.privacy in ("record", "patient")
             and (spent := cell.figure("epsilon"))
             and (score := cell.figure(metric))
         )
@@ -177,7 +177,7 @@ def against_epsilon(table: ResultTable, metric: str) -> bytes | None:
             axes.errorbar(x, y, deviation, color=f"C{index}", marker="o", label=column)
     if not axes.containers:
         return None
-    axes.set(xlabel="ε for a record", ylabel=METRICS[metric].label)
+    axes.set(xlabel="ε for a record or a patient", ylabel=METRICS[metric].label)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     return png(figure)

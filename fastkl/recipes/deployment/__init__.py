@@ -1,0 +1,1 @@
+"""A study across institutions: its file, its coordinator and its sites."""

@@ -1,0 +1,32 @@
+"""Training with a server across a network, as a site and the coordinator both take part in it."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.federated_training import FederatedTraining
+from fastkl.recipes.job import Job
+
+
+class NetworkRounds(FederatedTraining):
+    """Leaving `with` disconnects."""
+
+    def __init__(self, job: Job, folder: Path, membership: Membership) -> None:
+        self._study = membership.study
+        timeout = {} if self._study.timeout is None else {"timeout": self._study.timeout}
+        super().__init__(job, folder, network=membership.member, **timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._federation.__exit__(*error)
+
+    def _figures(self) -> dict[str, Any]:
+        guarantee = self._federation.guarantee
+        return {"loss": self._loss} | ({"epsilon": guarantee.epsilon} if guarantee else {})
+
+    def _summary(self) -> dict[str, Any]:
+        guarantee = self._federation.guarantee
+        diverged = {"diverged": self._diverged or self._lost_an_update}
+        return diverged | ({"guarantee": str(guarantee)} if guarantee else {})

@@ -1,0 +1,47 @@
+"""The commands in docs/deployment.md, on the loopback interface and with a tiny network."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from tests.data.formats import write_classes
+from tests.deployment import members
+from tests.network.support import free_port
+from tests.recipes.command import succeeds
+from tests.recipes.weights import tiny_pretrained
+
+GUIDE = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
+
+
+def command(start, **changes):
+    (line,) = re.findall(rf"(?:^|`)fastkl ({start}[^`\n]*)", GUIDE, re.MULTILINE)
+    for old, new in changes.items():
+        assert old in line
+        line = line.replace(old, str(new))
+    return shlex.split(line)
+
+
+def test_the_guides_steps_give_every_member_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    study = tomllib.loads(re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[0])
+    tiny_pretrained(tmp_path)
+    study |= {"model": "timm:test_resnet", "weights": "published.safetensors", "size": 8}
+    Path("study.toml").write_text(tomli_w.dumps(study | {"rounds": 1}))
+    loopback = {"study.example.org:7443": f"127.0.0.1:{free_port()}"}
+    succeeds(*command("network init study.toml", **loopback))
+    Path("published.safetensors").unlink()
+    succeeds(*command("network init --revoke"))
+    started = [members.Command(tmp_path / "serve.log", *command("serve net"))]
+    for site in ("north", "east"):
+        write_classes(tmp_path / site, study["classes"], 5)
+        changes = {"net/north": f"net/{site}", "/data/images": site, "run": f"run-{site}"}
+        started.append(members.Command(tmp_path / f"{site}.log", *command("join net", **changes)))
+    members.finish(started)
+    assert members.same_weights(tmp_path / "run", tmp_path / "run-east")
+    assert "10 predictions" in succeeds(*command("predict run", **{"/data/new-images": "north"}))
+    succeeds(*command("report run"))
+    succeeds(*command("network init --add"))
+    succeeds(*command("network init --renew"))
