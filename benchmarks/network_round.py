@@ -1,7 +1,7 @@
 """Times a round of FedAvg with ResNet-18 and eight sites over TLS, in fastkl and in Flower.
 
-Usage: python -m benchmarks.network_round [PYTHON_WITH_FLOWER]. The two take turns, each in new
-processes, and must end with the same weights.
+Usage: python -m benchmarks.network_round [PYTHON_WITH_FLOWER]. One runs after the other, each in
+new processes, and they must end with the same weights.
 """
 
 import os
@@ -17,7 +17,7 @@ import torch
 from benchmarks import network_parties as parties
 from fastkl import models
 
-SITES, ROUNDS, TURNS, SHAPE, CLASSES = 8, 4, 2, (3, 64, 64), 1000
+SITES, ROUNDS, SHAPE, CLASSES = 8, 6, (3, 64, 64), 1000
 
 
 def with_fastkl(model, scratch):
@@ -108,22 +108,18 @@ def one_turn(name, scratch):
 
 
 def main(flower_python):
-    seconds, peaks, changes = {name: [] for name in RUNNERS}, {}, {}
-    for _ in range(TURNS):
-        for name, python in zip(RUNNERS, (sys.executable, flower_python), strict=True):
-            with tempfile.TemporaryDirectory() as scratch:
-                subprocess.run([python, "-m", __spec__.name, name, scratch], check=True)
-                taken, peaks[name], changes[name] = torch.load(Path(scratch, "result.pt"))
-            seconds[name] += taken
+    medians, changes = [], []
     print("| Library | Seconds a round, median | Fastest | Slowest | Server's peak MB |")
     print("| --- | --- | --- | --- | --- |")
-    for name, taken in seconds.items():
-        figures = (f"{pick(taken):.2f}" for pick in (statistics.median, min, max))
-        print(f"| {name} | {' | '.join(figures)} | {peaks[name]:.0f} |")
-    (ours, theirs), (our_change, their_change) = (
-        map(statistics.median, seconds.values()),
-        changes.values(),
-    )
+    for name, python in zip(RUNNERS, (sys.executable, flower_python), strict=True):
+        with tempfile.TemporaryDirectory() as scratch:
+            subprocess.run([python, "-m", __spec__.name, name, scratch], check=True)
+            seconds, peak, change = torch.load(Path(scratch, "result.pt"))
+        medians.append(statistics.median(seconds))
+        changes.append(change)
+        figures = (f"{figure:.2f}" for figure in (medians[-1], min(seconds), max(seconds)))
+        print(f"| {name} | {' | '.join(figures)} | {peak:.0f} |", flush=True)
+    (ours, theirs), (our_change, their_change) = medians, changes
     apart = (our_change - their_change).norm() / their_change.norm()
     print(f"\nfastkl takes {ours / theirs:.2f} of Flower's time.")
     print(f"The two changes of the weights differ by {apart:.1e} of their length.")
