@@ -183,15 +183,7 @@ class NetworkChannel:
         """
         (client,), uplink = self.local_clients, self._end
         assert isinstance(uplink, Uplink)
-        message = None
-        # A request from a connection that has ended is stale.
-        while message is None or not uplink.connected:
-            try:
-                message = uplink.receive()
-            except Disconnected as error:
-                logger.info("%s", error)
-                uplink.connect()
-        match message.value:
+        match _next_request(uplink):
             case [str(request), dict(arguments)]:
                 reply = answer(client, request, arguments)
             case _:
@@ -289,3 +281,13 @@ class NetworkChannel:
         self._owed.pop(site, None)
         if (reply := self._replies.get(site)) is not None and not reply.arrived:
             reply.failure = reply.failure or why
+
+
+def _next_request(uplink: Uplink) -> Any:
+    """From the connection that is open now. One that has ended may have left a stale request."""
+    while True:
+        try:
+            if (message := uplink.receive()) is not None and uplink.connected:
+                return message.value
+        except Disconnected:
+            uplink.connect()

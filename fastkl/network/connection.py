@@ -54,6 +54,10 @@ class Connection:
         threading.Thread(target=self._read, name="fastkl-read", daemon=True).start()
         threading.Thread(target=self._watch, name="fastkl-watch", daemon=True).start()
 
+    @property
+    def welcomed(self) -> bool:
+        return self._sites is not None
+
     def wait_for_welcome(self) -> tuple[str, ...]:
         """Returns the coordinator's list of sites."""
         with self._changed:

@@ -77,6 +77,8 @@ class Uplink:
             PeerError: If the coordinator is closing the run with an error.
             RuntimeError: If the uplink is closed.
         """
+        if (old := self._connection) is not None and old.welcomed and old.error is not None:
+            logger.info("%s has lost its connection: %s", self.member.name, old.error)
         self.disconnect()
         deadline, pause = time.monotonic() + wait, _FIRST_PAUSE
         while not self._closed.is_set():

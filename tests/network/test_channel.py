@@ -142,6 +142,21 @@ def test_a_late_site_is_dropped_and_returns_without_its_old_reply(started):
     assert list(run.call("again", [1])) == [(1, [1, "again", {}])]
 
 
+def test_a_request_from_an_old_connection_is_not_answered_on_the_new_one(started):
+    run = started(2)
+    calling = run.call("wait", [0, 1], who=1)
+    next(calling)
+    calling.close()
+    connection = run.sites[1]._end._connection
+    run.server.hub.send([1], ["stale", {}])
+    until(lambda: any(message.value[0] == "stale" for message in list(connection._inbox)))
+    run.server.drop(1, "too slow")
+    until(lambda: connection.error)
+    run.gate.set()
+    run.admit(1)
+    assert list(run.call("hello", [1])) == [(1, [1, "hello", {}])]
+
+
 def test_a_site_that_is_dropped_between_two_replies_gives_none(started):
     run = started()
     calling = run.call("train", [0, 1, 2], size=LARGE)
