@@ -232,8 +232,13 @@ class Checkpoints:
         for step in steps:
             if around is not None and step not in (steps[0], around, steps[-1]):
                 continue
-            run = str((files.label_of(self._file(step, rank)) or {}).get("run"))
-            if _RUN.fullmatch(run):
+            label = files.label_of(file := self._file(step, rank)) or {}
+            wanted: files.Label = {"owner": f"client-{rank}", "step": step}
+            if label and not wanted.items() <= label.items():
+                # Under a wrong name it would make all clients go back to an earlier step.
+                files.load(file, FORMAT_VERSION, _ADVICE)
+                files.require_label(file, label, wanted)
+            if _RUN.fullmatch(run := str(label.get("run"))):
                 runs[step] = run
         return runs
 

@@ -131,10 +131,10 @@ def swap(a, b):
             "another run.*client-1/step-2.pt",
         ),
         (lambda a, b: swap(a / "client-0", b / "client-0"), "client-0/step-0.pt is from another"),
-        (lambda a, b: swap(a / "client-1", a / "client-2"), "client-1/step-2.pt belongs to an"),
+        (lambda a, b: swap(a / "client-1", a / "client-2"), "client-1/step-0.pt belongs to an"),
         (
-            lambda a, b: swap(a / "client-1/step-1.pt", a / "client-1/step-2.pt"),
-            "client-1/step-2.pt was renamed: its step is 1",
+            lambda a, b: (a / "client-1/step-2.pt").rename(a / "client-1/step-3.pt"),
+            "client-1/step-3.pt was renamed: its step is 2",
         ),
     ],
 )
@@ -144,6 +144,7 @@ def test_a_file_that_is_out_of_place_is_named(mix_up, message, tmp_path):
     mix_up(tmp_path / "a", tmp_path / "b")
     with pytest.raises(ValueError, match=message):
         [checkpoints.resume() for checkpoints in opened(tmp_path / "a")[1]]
+    assert not list(tmp_path.rglob("*.abandoned"))
 
 
 def test_runs_that_never_called_resume_are_told_apart(tmp_path):
