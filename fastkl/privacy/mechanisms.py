@@ -6,7 +6,7 @@ import secrets
 import struct
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -222,11 +222,15 @@ def _checked_weights(weights: Any) -> list[float]:
     return shares
 
 
-def _batches(updates: Updates, expected: int) -> Iterator[list[Tensor]]:
+def _batches(updates: Updates, expected: int) -> Iterator[Sequence[Tensor]]:
     """All the vectors at once if they can be read where they lie, and otherwise one at a time."""
     if isinstance(updates, Tensor):
         if updates.dim() != 2:
             raise ValueError(f"updates must have the shape [K, d], not {list(updates.shape)}")
+        plain = updates.layout == torch.strided and updates.is_contiguous()
+        if plain and updates.dtype in (torch.float32, torch.float64) and len(updates) == expected:
+            yield cast(Sequence[Tensor], updates.detach().resolve_neg())
+            return
         updates = updates.unbind()
     vectors = _checked(updates, expected)
     if isinstance(updates, Sequence):

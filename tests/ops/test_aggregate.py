@@ -101,6 +101,15 @@ def test_a_vector_that_does_not_fit_never_reaches_the_kernel(vector):
     kernels = ops.select_aggregator("cpu", torch.device("cpu"))
     with pytest.raises(ValueError, match="dense vectors of one dtype"):
         kernels.weighted_sum(torch.zeros(4), False, [vector], torch.ones(1), ops.Noise())
+    with pytest.raises(ValueError, match="dense vectors of one dtype"):
+        kernels.weighted_sum(torch.zeros(4), False, vector[None], torch.ones(1), ops.Noise())
+
+
+def test_a_matrix_that_lost_its_last_row_never_reaches_the_kernel():
+    matrix = torch.zeros(3, 4)
+    matrix.untyped_storage().resize_(2 * 4 * 4)
+    with pytest.raises((ValueError, RuntimeError), match=r"dense vectors|out of bounds"):
+        ops.select_aggregator("cpu", torch.device("cpu")).norms(matrix)
 
 
 class Vectors(ctypes.Structure):

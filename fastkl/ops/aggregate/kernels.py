@@ -33,7 +33,8 @@ def norms(vectors: Sequence[Tensor]) -> Tensor:
 def weighted_sum(
     total: Tensor, accumulate: bool, vectors: Sequence[Tensor], scales: Tensor, noise: Noise
 ) -> None:
-    table = _table([*vectors, total], total)[:-1]
+    _require_fit(total, total)
+    table = _table(vectors, total)
     scales = scales.to(total.device, torch.float64).reshape(len(vectors)).contiguous()
     deviations = upload(np.array(noise.deviations, dtype=np.float64), total.device)
     with _place(total.device) as place:
@@ -52,17 +53,27 @@ def weighted_sum(
 
 
 def _table(vectors: Sequence[Tensor], like: Tensor) -> Tensor:
+    if isinstance(vectors, Tensor) and vectors.is_contiguous() and has_storage_for(vectors):
+        # A matrix's rows are all alike, and short ones take longer to check than to add.
+        _require_fit(vectors[0], like)
+        addresses = vectors.data_ptr() + like.nbytes * np.arange(len(vectors), dtype=np.int64)
+    else:
+        for vector in vectors:
+            _require_fit(vector, like)
+        addresses = np.array([vector.data_ptr() for vector in vectors], dtype=np.int64)
+    return upload(addresses, like.device)
+
+
+def _require_fit(vector: Tensor, like: Tensor) -> None:
     """The kernels take raw addresses, so a vector that doesn't fit must never reach them."""
-    for vector in vectors:
-        if (
-            vector.dtype not in (torch.float32, torch.float64)
-            or (vector.dtype, vector.shape, vector.device) != (like.dtype, like.shape, like.device)
-            or not vector.is_contiguous()
-            or vector.data_ptr() % vector.itemsize
-            or not has_storage_for(vector)
-        ):
-            raise ValueError("the kernels need dense vectors of one dtype, length and device")
-    return upload(np.array([v.data_ptr() for v in vectors], dtype=np.int64), like.device)
+    if (
+        vector.dtype not in (torch.float32, torch.float64)
+        or (vector.dtype, vector.shape, vector.device) != (like.dtype, like.shape, like.device)
+        or not vector.is_contiguous()
+        or vector.data_ptr() % vector.itemsize
+        or not has_storage_for(vector)
+    ):
+        raise ValueError("the kernels need dense vectors of one dtype, length and device")
 
 
 def _rows(table: Tensor, like: Tensor) -> tuple[int, int, int, bool]:
