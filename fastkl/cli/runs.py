@@ -25,7 +25,6 @@ from fastkl.recipes.folder import RunFolder, find_run
 from fastkl.recipes.job import rank
 
 _RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
-_SHOWN = "loss", "accuracy", "balanced_accuracy", "dice", "iou", "consensus_error", "epsilon"
 Folder = Annotated[Path, typer.Option(file_okay=False, help="The folder of runs.")]
 
 
@@ -101,7 +100,7 @@ def train(
             return
         result = folder.read("result.json")
         if was_finished:
-            typer.echo(f"This run was already finished: {_scores(result)}")
+            typer.echo(f"This run was already finished: {tables.progress_text(result)}")
         privacy = result.get("guarantee", "This run is not differentially private.")
         if result.get("diverged"):
             typer.echo(privacy)
@@ -127,7 +126,7 @@ def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
         def watch(done: int, total: int, line: dict[str, Any] | None) -> None:
             progress.update(task, completed=done, total=total)
             if line is not None and rank() == 0:
-                typer.echo(f"{prefix}{unit} {done}/{total}  {_scores(line)}")
+                typer.echo(f"{prefix}{unit} {done}/{total}  {tables.progress_text(line)}")
 
         training.train(config, folder, watch)
 
@@ -171,7 +170,8 @@ def reproduce(
 
             for path in reproducing.run_all(todo, jobs, watch):
                 progress.advance(overall)
-                typer.echo(f"{path.name}  {_scores(RunFolder(path).read('result.json'))}")
+                result = RunFolder(path).read("result.json")
+                typer.echo(f"{path.name}  {tables.progress_text(result)}")
         typer.echo(f"For the tables and figures: fastkl report {out}")
 
 
@@ -198,8 +198,3 @@ def info() -> None:
 def _progress() -> Progress:
     console = Console(stderr=True)
     return Progress(console=console, transient=True, disable=rank() != 0 or not console.is_terminal)
-
-
-def _scores(line: dict[str, Any]) -> str:
-    shown = [name for name in _SHOWN if line.get(name) is not None]
-    return "  ".join(f"{name.replace('_', ' ')} {line[name]:.4g}" for name in shown)
