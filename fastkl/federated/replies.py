@@ -9,6 +9,7 @@ from torch import Tensor
 from fastkl import checks
 from fastkl.federated.modes import PrivacyMode
 from fastkl.federated.state import RunState, counts
+from fastkl.privacy.secure import check_key
 
 
 class Check:
@@ -44,7 +45,7 @@ class Check:
         _require(isinstance(reply, dict) and isinstance(reply["joins"], bool))
         key = reply["key"]
         if reply["joins"] and self._state.settings.secure:
-            _require(len(bytes.fromhex(key)) == 32)
+            check_key(bytes.fromhex(key))
 
     def _statistics(self, reply: Any) -> None:
         _require(isinstance(reply, dict))

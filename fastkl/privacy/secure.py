@@ -77,6 +77,11 @@ class Masker:
         return np.frombuffer(stream.update(bytes(8 * length)), "<i8")
 
 
+def check_key(public_key: bytes) -> None:
+    """Raises ValueError for a key with which no other client could agree on a mask."""
+    Masker()._pad(public_key, 0)
+
+
 def unmask(uploads: Iterable[Tensor], clients: int) -> Tensor:
     """Adds up the masked vectors of a secure sum, so that their masks cancel.
 

@@ -195,27 +195,33 @@ def test_a_site_that_returns_changed_is_refused_and_the_run_goes_on(options, mes
 
 
 @pytest.mark.parametrize(
-    "reply",
+    ("request_name", "reply"),
     [
-        None,
-        {"upload": torch.zeros(3), "spent": None},
-        {"upload": torch.full((181,), torch.nan), "spent": None},
-        {"upload": torch.zeros(181), "spent": [[-1, 1, 1]]},
+        ("train", None),
+        ("train", {"upload": torch.zeros(3), "spent": None}),
+        ("train", {"upload": torch.full((181,), torch.nan), "spent": None}),
+        ("train", {"upload": torch.zeros(181), "spent": [[-1, 1, 1]]}),
+        ("join", {"joins": True, "key": "00" * 32}),
+        ("hello", {"size": -1}),
     ],
 )
-def test_a_malformed_upload_is_refused_and_the_run_goes_on(reply, tmp_path, monkeypatch):
-    honest, faults = Client._train, [reply]
+def test_a_malformed_reply_is_refused_and_the_run_goes_on(
+    request_name, reply, tmp_path, monkeypatch
+):
+    honest, faults = Client.answer, [reply]
 
-    def train(client, **arguments):
-        return faults.pop() if client._index == 0 and faults else honest(client, **arguments)
+    def answer(client, request, arguments):
+        spoilt = client._index == 0 and request == request_name and faults
+        return faults.pop() if spoilt else honest(client, request, arguments)
 
-    expected = weights(trained("FedAvg", model=network(), sizes=SIZES[:2], rounds=1))
-    monkeypatch.setattr(Client, "_train", train)
+    options = {"rounds": 1, "secure": request_name == "join"}
+    expected = weights(trained("FedAvg", model=network(), sizes=SIZES[:2], **options))
+    monkeypatch.setattr(Client, "answer", answer)
     net = make_network(tmp_path, 2)
-    parties = [Party(net, None, rounds=1), Party(net, 1, rounds=1)]
-    with pytest.raises(PeerError, match="site0's reply to 'train' is malformed"):
-        Party(net, 0, rounds=1).result()
-    assert_all_end_with(expected, Party(net, 0, rounds=1), *parties)
+    parties = [Party(net, None, **options), Party(net, 1, **options)]
+    with pytest.raises(PeerError, match=f"site0's reply to '{request_name}' is malformed"):
+        Party(net, 0, **options).result()
+    assert_all_end_with(expected, Party(net, 0, **options), *parties)
 
 
 def test_what_can_not_work_is_refused_before_connecting(tmp_path):
