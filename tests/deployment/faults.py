@@ -7,6 +7,7 @@ scheduler. `python -m tests.deployment.faults` runs every scenario, and prints w
 import argparse
 import collections
 import contextlib
+import functools
 import json
 import os
 import random
@@ -98,7 +99,8 @@ class Study:
 
     def start(self, name):
         options = [f"--address={self.proxies[name].address}"] if name in SITES else []
-        self.commands[name] = members.start(self.folder, name, *options)
+        tap = functools.partial(members.note_uploads, self.folder / f"{name}.uploads")
+        self.commands[name] = members.start(self.folder, name, *options, prepare=tap)
 
     def result(self, name):
         return RunFolder(self.folder / "runs" / name)
@@ -150,7 +152,7 @@ class Study:
         self.landed[fault.kind, "site" if fault.victim in SITES else "coordinator"] += 1
 
     def check_ledgers(self):
-        """A ledger never shrinks, and holds at least the uploads that the site has logged."""
+        """A ledger never shrinks, and holds at least the uploads that have left the site."""
         for name in SITES if "privacy" in self.settings else ():
             uploads, ledger = self.uploads(name), self.ledger(name)
             charged = ledger.releases if ledger else 0
@@ -158,9 +160,9 @@ class Study:
             self.charged[name] = charged
 
     def uploads(self, name):
-        log = self.folder / "net" / name / "sent.jsonl"
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
-        return sum("train" in json.loads(line)["what"] for line in lines)
+        """How many different ones. To send the same noised vector again reveals nothing."""
+        file = self.folder / f"{name}.uploads"
+        return len(set(file.read_text().split("\n")[:-1])) if file.exists() else 0
 
     def ledger(self, name):
         files = list(self.result(name).checkpoints.glob("client-*/ledger.pt"))

@@ -1,6 +1,7 @@
 """Runs a study's commands in real processes, on the loopback interface."""
 
 import functools
+import hashlib
 import os
 import shlex
 import time
@@ -11,6 +12,7 @@ import torch
 
 from fastkl import federated
 from fastkl.cli import app
+from fastkl.network.uplink import Uplink
 from tests.comm.ranks import CONTEXT
 from tests.data.formats import write_classes
 from tests.network.support import free_port
@@ -50,11 +52,11 @@ def arguments(folder, name):
 
 
 class Command:
-    """One `fastkl` command, whose output is added to the file `log`."""
+    """One `fastkl` command, whose output is added to the file `log`. `prepare` runs first."""
 
-    def __init__(self, log, *words, seeded=False):
+    def __init__(self, log, *words, prepare=None):
         self.log = log
-        self.process = CONTEXT.Process(target=_run, args=(log, list(map(str, words)), seeded))
+        self.process = CONTEXT.Process(target=_run, args=(log, list(map(str, words)), prepare))
         self.process.start()
 
     def wait(self, seconds=HANG_SECONDS):
@@ -67,8 +69,8 @@ class Command:
         self.process.join()
 
 
-def start(folder, name, *options, seeded=False):
-    return Command(folder / f"{name}.log", *arguments(folder, name), *options, seeded=seeded)
+def start(folder, name, *options, prepare=None):
+    return Command(folder / f"{name}.log", *arguments(folder, name), *options, prepare=prepare)
 
 
 def finish(commands):
@@ -85,8 +87,8 @@ def finish(commands):
             command.kill()
 
 
-def run_study(folder, sites=SITES, seeded=False):
-    finish([start(folder, name, seeded=seeded) for name in (*sites, "coordinator")])
+def run_study(folder, sites=SITES, prepare=None):
+    finish([start(folder, name, prepare=prepare) for name in (*sites, "coordinator")])
 
 
 def weights(run):
@@ -104,12 +106,25 @@ def seed_the_noise(monkeypatch=None):
     (monkeypatch.setattr if monkeypatch else setattr)(federated, "Privacy", seeded)
 
 
-def _run(log, words, seeded):
+def note_uploads(file):
+    """In a site's process: adds a digest of each upload to the file, just before it is sent."""
+    send = Uplink.send
+
+    def noting(uplink, value, *arguments, **options):
+        if isinstance(value, dict) and value.get("upload") is not None:
+            with file.open("a") as stream:
+                stream.write(hashlib.sha256(value["upload"].numpy().tobytes()).hexdigest() + "\n")
+        send(uplink, value, *arguments, **options)
+
+    Uplink.send = noting
+
+
+def _run(log, words, prepare):
     with open(log, "a") as file:
         print(f"$ fastkl {shlex.join(words)}", file=file, flush=True)
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     torch.set_num_threads(1)
-    if seeded:
-        seed_the_noise()
+    if prepare:
+        prepare()
     app(words, prog_name="fastkl")

@@ -101,7 +101,7 @@ def test_the_same_command_changes_nothing_after_the_end_and_no_other_is_let_in(a
 def test_a_private_study_equals_its_simulation_and_keeps_its_scores_at_home(tmp_path, monkeypatch):
     write_sites(tmp_path)
     init(tmp_path, **PRIVATE)
-    run_study(tmp_path, seeded=True)
+    run_study(tmp_path, prepare=members.seed_the_noise)
     members.seed_the_noise(monkeypatch)
     expected = assert_equals_the_simulation(tmp_path, PRIVATE).read("result.json")
     result = run(tmp_path, "coordinator").read("result.json")
@@ -177,7 +177,7 @@ def test_other_methods_equal_their_simulation(settings, tmp_path, monkeypatch):
         for file in files:
             file.rename(site / "images" / file.name)
     init(tmp_path, **settings)
-    run_study(tmp_path, seeded=True)
+    run_study(tmp_path, prepare=members.seed_the_noise)
     members.seed_the_noise(monkeypatch)
     assert_equals_the_simulation(
         tmp_path, {k: v for k, v in settings.items() if k != "share_scores"}
