@@ -19,11 +19,7 @@ from tests.network.support import free_port
 from tests.recipes.command import succeeds
 
 CONTEXT.set_forkserver_preload(
-    [
-        *("torch", "torch._dynamo", "fastkl", "scipy.optimize"),
-        *("fastkl.cli", "fastkl.data.folders", "sklearn.metrics", "grpc"),
-        __name__,
-    ]
+    ["fastkl.data.folders", "sklearn.metrics", "grpc", __name__, "tests.comm.preload"]
 )
 SITES = "north", "east", "west"
 HANG_SECONDS = 180

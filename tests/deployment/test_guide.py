@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
+from fastkl.recipes.deployment.membership import Membership
 from tests.data.formats import write_classes
 from tests.deployment import members
 from tests.network.support import free_port
@@ -45,3 +46,11 @@ def test_the_guides_steps_give_every_member_a_model(tmp_path, monkeypatch):
     succeeds(*command("report run"))
     succeeds(*command("network init --add"))
     succeeds(*command("network init --renew"))
+
+
+def test_the_guides_private_study_is_accepted(tmp_path):
+    study = tomllib.loads(re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[1])
+    tiny_pretrained(tmp_path)
+    study |= {"model": "timm:test_resnet", "weights": "published.safetensors", "size": 8}
+    members.init(tmp_path, **study)
+    assert Membership.of(tmp_path / "net" / "north", False).study.share_scores == "none"
