@@ -30,6 +30,7 @@ nav:
       - command-line.md
       - using.md
       - extending.md
+      - upgrading.md
   - Results:
       - results.md
       - speed.md

@@ -1,7 +1,13 @@
-"""What is kept in format-1/. A new format gets a new folder, from `python -m tests.release.saved`,
-and the old ones are never rewritten."""
+"""What is kept in format-1/, from release 0.1.0, and in release-0.2.0/.
+
+A release gets a new folder, from `python -m tests.release.saved FOLDER`, and the old ones are never
+rewritten.
+"""
 
 import contextlib
+import functools
+import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -9,12 +15,13 @@ from pathlib import Path
 import torch
 
 import fastkl
-from fastkl.federated import Privacy
+from fastkl.federated import FedAlign, FedSGD, Privacy
 from fastkl.recipes.config import parse
 from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.train import train
 from tests.data.formats import write_classes
-from tests.federated.federations import federation, weights
+from tests.federated.federations import SIZES, dataset, federation, weights
+from tests.release import saved_studies
 
 OPTIMIZERS = (
     "KLAdam",
@@ -28,6 +35,17 @@ OPTIMIZERS = (
 FEDERATIONS = {
     "FedAlign": {"privacy": Privacy("record", 50, 1e-5, seed=0), "secure": True, "batch_size": 99},
     "SCAFFOLD": {},
+}
+NEW_OPTIMIZERS = ("RelayAdam",)
+NEW_FEDERATIONS = {
+    "FedSGD": {
+        "method": FedSGD(1),
+        "privacy": Privacy("patient", 50, 1e-5, seed=0),
+        "secure": True,
+        "server_optimizer": functools.partial(torch.optim.Adam, lr=0.01),
+    },
+    "label-aware": {"method": FedAlign(label_aware=True), "lr": lambda round: 0.05 / (1 + round)},
+    "client-level": {"method": "FedAvg", "privacy": Privacy("client", 50, 1e-5, seed=0)},
 }
 RUN = {
     "data": "classes",
@@ -71,7 +89,11 @@ def gossip(name, folder, until):
 
 
 def federated(name, folder, until):
-    run = federation(name, folder=folder, **FEDERATIONS[name])
+    datasets = [dataset(client, size) for client, size in enumerate(SIZES)]
+    for each in datasets:
+        each.patients = [index // 2 for index in range(len(each))]
+    options = {"method": name, **(FEDERATIONS | NEW_FEDERATIONS)[name]}
+    run = federation(folder=folder, datasets=datasets, **options)
     start = run.rounds_done
     for round in run.run():
         if round.number == until:
@@ -79,24 +101,52 @@ def federated(name, folder, until):
     return start, weights(run)
 
 
-def main(root):
+def resume(name, folder, until):
+    return (gossip if name in OPTIMIZERS + NEW_OPTIMIZERS else federated)(name, folder, until)
+
+
+def own_ledger(folder):
+    return fastkl.privacy.Ledger(5, 1e-5, file=folder / "ledger" / "ledger.pt")
+
+
+def write_all(root):
+    """Into the current folder, `root`."""
     expected = {}
-    for names, resume in ((OPTIMIZERS, gossip), (FEDERATIONS, federated)):
-        for name in names:
-            resume(name, root / name, 2)
-            with tempfile.TemporaryDirectory() as scratch:
-                expected[name] = resume(name, scratch, 4)[1]
+    os.environ["XDG_STATE_HOME"] = str(root.parent / "state")
+    for name in (*OPTIMIZERS, *NEW_OPTIMIZERS, *FEDERATIONS, *NEW_FEDERATIONS):
+        resume(name, root / name, 2)
+        expected[name] = resume(name, root.parent / "unbroken" / name, 4)[1]
     torch.save(expected, root / "after-4-steps.pt")
 
     def interrupt(done, *_):
         if done == 6:
             raise KeyboardInterrupt
 
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_classes(Path("images"))
-        train(parse(RUN), RunFolder(root / "finished-run"))
-        with contextlib.suppress(KeyboardInterrupt):
-            train(parse(RUN), RunFolder(root / "interrupted-run"), interrupt)
+    write_classes(Path("images"))
+    train(parse(RUN), RunFolder(root / "finished-run"))
+    with contextlib.suppress(KeyboardInterrupt):
+        train(parse(RUN), RunFolder(root / "interrupted-run"), interrupt)
+    shutil.rmtree("images")
+    for name in saved_studies.STUDIES:
+        saved_studies.write(name, root / name)
+
+    # A ledger from a backup, whose second copy is two releases ahead.
+    os.environ["XDG_STATE_HOME"] = str(root / "ledger" / "state")
+    own_ledger(root).charge(4)
+    backup = (root / "ledger" / "ledger.pt").read_bytes()
+    own_ledger(root).charge(2, 2, sampling_rate=0.5)
+    (root / "ledger" / "ledger.pt").write_bytes(backup)
+
+
+def main(out):
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        (root := Path(scratch, "kept").resolve()).mkdir()
+        with contextlib.chdir(root):
+            write_all(root)
+        for file in root.rglob("*.json"):
+            file.write_bytes(file.read_bytes().replace(bytes(root), b"/elsewhere"))
+        shutil.copytree(root, out)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a release promised to programs and to saved files."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,13 +8,17 @@ import pytest
 import safetensors.torch
 import torch
 
+import fastkl
 from fastkl.recipes.folder import RunFolder
 from tests.data.formats import write_classes
+from tests.deployment import members
 from tests.helpers import assert_identical
 from tests.recipes.command import fails, succeeds
-from tests.release import api, saved
+from tests.release import api, saved, saved_studies
 
-FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+FORMAT_1, RELEASE_2 = (Path(__file__).parent / name for name in ("format-1", "release-0.2.0"))
+FORMATS = FORMAT_1, RELEASE_2
+DEFAULT_METHOD = {FORMAT_1.name: "CorrectedAdam", RELEASE_2.name: "RelayAdam"}
 # Format 1's CorrectedAdam took two passes. These are its checkpoint's weights after two more steps
 # of today's rule.
 ONE_PASS_WEIGHTS = [
@@ -27,15 +32,27 @@ def test_the_public_signatures():
     assert list(api.lines()) == api.FILE.read_text(encoding="utf-8").splitlines()
 
 
-@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
-def kept(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / request.param.name)
+@pytest.fixture
+def kept(release, tmp_path):
+    return shutil.copytree(release, tmp_path / release.name)
 
 
-@pytest.mark.parametrize("name", [*saved.OPTIMIZERS, *saved.FEDERATIONS])
+def in_each_release(names, new_names):
+    cases = [(FORMAT_1, name) for name in names] + [(RELEASE_2, n) for n in (*names, *new_names)]
+    ids = [f"{release.name}-{name}" for release, name in cases]
+    return pytest.mark.parametrize(("release", "name"), cases, ids=ids)
+
+
+each_release = pytest.mark.parametrize("release", FORMATS, ids=lambda folder: folder.name)
+since_0_2_0 = pytest.mark.parametrize("release", [RELEASE_2], ids=lambda folder: folder.name)
+
+
+@pytest.mark.filterwarnings("ignore:with 3 clients", "error:.*learning-rate")
+@in_each_release(
+    [*saved.OPTIMIZERS, *saved.FEDERATIONS], [*saved.NEW_OPTIMIZERS, *saved.NEW_FEDERATIONS]
+)
 def test_a_released_checkpoint_resumes_to_the_expected_weights(name, kept):
-    resume = saved.gossip if name in saved.OPTIMIZERS else saved.federated
-    start, weights = resume(name, kept / name, 4)
+    start, weights = saved.resume(name, kept / name, 4)
     assert start == 2
     expected = torch.load(kept / "after-4-steps.pt")
     if (kept.name, name) == ("format-1", "CorrectedAdam"):
@@ -43,7 +60,12 @@ def test_a_released_checkpoint_resumes_to_the_expected_weights(name, kept):
     torch.testing.assert_close(weights.float(), expected[name].float())
 
 
-@pytest.mark.parametrize("name", saved.OPTIMIZERS)
+@pytest.mark.parametrize(("release", "name"), [(FORMAT_1, "QGM"), (FORMAT_1, "FedAlign")])
+def test_a_run_of_format_1_can_be_resumed_again(name, kept):
+    assert [saved.resume(name, kept / name, until)[0] for until in (3, 4)] == [2, 3]
+
+
+@in_each_release(saved.OPTIMIZERS, saved.NEW_OPTIMIZERS)
 def test_the_loaded_state_is_the_saved_one(name, kept):
     files = [kept / name / f"client-{client}/step-2.pt" for client in range(2)]
     _, optimizers, stores = saved.network(name, kept / name)
@@ -54,6 +76,7 @@ def test_the_loaded_state_is_the_saved_one(name, kept):
             assert_identical({name: loaded[key][name] for name in entries}, entries)
 
 
+@each_release
 def test_a_released_run_folder_resumes_and_is_reported(kept, monkeypatch):
     monkeypatch.chdir(kept)
     write_classes(kept / "images")
@@ -65,12 +88,16 @@ def test_a_released_run_folder_resumes_and_is_reported(kept, monkeypatch):
         *(safetensors.torch.load_file(f"{r}/model.safetensors") for r in runs)
     )
     succeeds("report", "finished-run")
-    assert "CorrectedAdam,all,accuracy" in Path("finished-run/report.csv").read_text("utf-8-sig")
+    report = Path("finished-run/report.csv").read_text("utf-8-sig")
+    assert f"{DEFAULT_METHOD[kept.name]},all,accuracy" in report
+    predictor = fastkl.load_model("finished-run", model=saved.RUN["model"])
+    assert predictor(torch.rand(1, 3, 2, 2)).shape == (1, 2)
 
     RunFolder(kept / "finished-run").write("run.json", {"format": 99})
     assert "format version 99: upgrade fastkl" in fails("report", "finished-run")
 
 
+@each_release
 @pytest.mark.parametrize("out", [[], ["--out=interrupted-run"]])
 def test_the_released_command_finds_its_run_and_keeps_its_defaults(out, kept, monkeypatch):
     monkeypatch.chdir(kept)
@@ -84,3 +111,38 @@ def test_the_released_command_finds_its_run_and_keeps_its_defaults(out, kept, mo
     torch.testing.assert_close(
         *(safetensors.torch.load_file(f"{r}/model.safetensors") for r in (run, "finished-run"))
     )
+
+
+@since_0_2_0
+def test_a_released_ledger_finds_its_second_copy(kept, monkeypatch):
+    assert saved.own_ledger(kept).releases == 1
+    monkeypatch.setenv("XDG_STATE_HOME", str(kept / "ledger" / "state"))
+    assert saved.own_ledger(kept).state_dict()["charged"] == [[4, 1, 1], [2, 0.5, 2]]
+
+
+@since_0_2_0
+@pytest.mark.parametrize("name", saved_studies.STUDIES)
+def test_a_released_study_resumes_and_its_runs_are_usable(name, kept):
+    study, everyone = kept / name, saved_studies.EVERYONE
+    logs = [study / "net" / member / "sent.jsonl" for member in everyone]
+    sent = [log.read_text() for log in logs]
+    first = RunFolder(study / "runs" / "coordinator").metrics()[0]
+    saved_studies.resume(study)
+    for member, log, before in zip(everyone, logs, sent, strict=True):
+        resumed, unbroken = (study / runs / member for runs in ("runs", "unbroken"))
+        torch.testing.assert_close(members.weights(resumed), members.weights(unbroken))
+        found, expected = (RunFolder(run).read("result.json") for run in (resumed, unbroken))
+        assert found.get("epsilon", 0) == pytest.approx(expected.get("epsilon", 0), rel=0.01)
+        assert log.read_text().startswith(before)
+        old, new = (json.loads(text.splitlines()[-1]) for text in (before, log.read_text()))
+        assert old["time"] != new["time"]
+        assert old.keys() - {"content"} <= new.keys()
+    assert RunFolder(study / "runs" / "coordinator").metrics()[0] == first
+    predictor = fastkl.load_model(study / "unbroken" / "north", model=saved.RUN["model"])
+    assert predictor(torch.rand(1, 3, 2, 2)).shape == (1, 2)
+
+
+def test_no_private_key_is_kept():
+    held = [file for file in RELEASE_2.rglob("*") if file.is_file()]
+    assert any(file.suffix == ".pem" for file in held)
+    assert not [file for file in held if b"PRIVATE KEY" in file.read_bytes()]
