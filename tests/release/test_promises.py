@@ -138,7 +138,8 @@ def test_a_released_study_resumes_and_its_runs_are_usable(name, kept):
         assert old["time"] != new["time"]
         assert old.keys() - {"content"} <= new.keys()
     assert RunFolder(study / "runs" / "coordinator").metrics()[0] == first
-    predictor = fastkl.load_model(study / "unbroken" / "north", model=saved.RUN["model"])
+    site = "north" if saved_studies.STUDIES[name]["method"] == "FedAlign" else None
+    predictor = fastkl.load_model(study / "unbroken/north", site=site, model=saved.RUN["model"])
     assert predictor(torch.rand(1, 3, 2, 2)).shape == (1, 2)
 
 
