@@ -37,7 +37,7 @@ def write(name, folder):
     members.write_sites(folder, SITES)
     members.init(folder, SITES, **SHARED, **STUDIES[name])
     twin = shutil.copytree(folder, folder.with_name("twin"))
-    members.run_study(twin, SITES, seeded=True)
+    members.run_study(twin, SITES, prepare=members.seed_the_noise)
     (twin / "runs").rename(folder / "unbroken")
     shutil.rmtree(twin)
 
@@ -62,7 +62,9 @@ def resume(folder):
     members.write_sites(folder, SITES)
     _sign_again(folder / "net")
     address = f"--address=127.0.0.1:{free_port()}"
-    members.finish([members.start(folder, name, address, seeded=True) for name in EVERYONE])
+    members.finish(
+        [members.start(folder, name, address, prepare=members.seed_the_noise) for name in EVERYONE]
+    )
 
 
 def _until_halfway(folder, name, stops):
