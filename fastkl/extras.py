@@ -1,14 +1,23 @@
 """Imports what an extra installs, when it is first needed."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 
-def require(module: str, extra: str = "privacy") -> Any:
-    """The module, or an error that says how to install it."""
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Makes an import that fails within it say how to install the module."""
     try:
-        return importlib.import_module(module)
+        yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{error}. It comes with an extra of fastkl: in a clone, pip install '.[{extra}]'"
         ) from error
+
+
+def require(module: str, extra: str = "privacy") -> Any:
+    """The module, or an error that says how to install it."""
+    with needing(extra):
+        return importlib.import_module(module)

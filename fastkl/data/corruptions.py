@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastkl import checks
+from fastkl import checks, extras
 
 
 def add_noise(images: Tensor, variance: float, *, seed: int = 0) -> Tensor:
@@ -77,7 +77,8 @@ def jpeg(images: Tensor, quality: int) -> Tensor:
         >>> fastkl.data.jpeg(torch.rand(2, 3, 16, 16), quality=10).shape
         torch.Size([2, 3, 16, 16])
     """
-    from PIL import Image
+    with extras.needing("recipes"):
+        from PIL import Image
 
     if checks.integer("quality", quality) > 100 or _checked(images).shape[1] not in (1, 3):
         raise ValueError("JPEG needs a quality of at most 100, and 1 or 3 channels")

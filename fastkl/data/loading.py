@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, overload
 
-from fastkl import checks
+from fastkl import checks, extras
 from fastkl.data import listing, standard, walking
 from fastkl.data.imageset import Images, ImageSet
 from fastkl.data.options import LoadOptions
@@ -164,7 +164,8 @@ def load_unlabelled(path: str | os.PathLike[str], reader: ImageReader) -> ImageS
         FileNotFoundError: If there are no images.
         ValueError: If a file can't be used.
     """
-    from fastkl.data import folders
+    with extras.needing("recipes"):
+        from fastkl.data import folders
 
     root, names = _unlabelled(path)
     return folders.unlabelled(root, [listing.ImageFile(name) for name in names], reader)
@@ -195,7 +196,8 @@ def locate(source: str, root: str | os.PathLike[str]) -> tuple[str | None, Path]
 def _load(
     source: str, root: str | os.PathLike[str], splits: Sequence[str], options: LoadOptions
 ) -> list[Images]:
-    from fastkl.data import folders
+    with extras.needing("recipes"):
+        from fastkl.data import folders
 
     for split in splits:
         checks.choice("split", split, ("train", "test", "all"))

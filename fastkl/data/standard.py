@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastkl import extras
 from fastkl.checks import abridged
 from fastkl.data import classes, memory, splitting, walking
 from fastkl.data.imageset import ImageSet
@@ -56,7 +57,8 @@ def from_torchvision(name: str, root: Path, split: str, options: LoadOptions) ->
 
 
 def published(name: str, root: Path, split: str) -> ImageSet:
-    from torchvision import datasets
+    with extras.needing("recipes"):
+        from torchvision import datasets
 
     logger.info("reading %s's %s split through torchvision", name, split)
     sides = (True, False) if split == "all" else (split == "train",)

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from torch import nn
 
-from fastkl import checks
+from fastkl import checks, extras
 
 ResNetDepth = Literal[18, 34, 50, 101, 152]
 RESNET_DEPTHS = get_args(ResNetDepth)
@@ -33,7 +33,8 @@ def resnet(shape: tuple[int, ...], classes: int, depth: ResNetDepth = 50) -> nn.
         >>> model(torch.zeros(2, 3, 32, 32)).shape
         torch.Size([2, 100])
     """
-    import torchvision
+    with extras.needing("recipes"):
+        import torchvision
 
     name = f"resnet{checks.choice('depth', depth, RESNET_DEPTHS)}"
     model = torchvision.models.get_model(name, num_classes=classes, norm_layer=_group_norm)
@@ -57,7 +58,8 @@ def unet(shape: tuple[int, ...], classes: int) -> nn.Module:
     Returns:
         A model that maps `[N, C, H, W]` to logits as `[N, classes, H, W]`.
     """
-    import segmentation_models_pytorch as smp
+    with extras.needing("recipes"):
+        import segmentation_models_pytorch as smp
 
     model = smp.Unet("resnet34", encoder_weights=None, in_channels=shape[0], classes=classes)
     return use_group_norm(model)

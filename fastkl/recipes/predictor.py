@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastkl import checks, data
+from fastkl import checks, data, extras
 from fastkl.data import Images
 from fastkl.data.imageset import as_floats
 from fastkl.federated import Alignment
@@ -252,7 +252,8 @@ def load_model(
         ValueError: If the run diverged, a file is damaged, `site` is unknown, or `model` is needed
             or does not fit the weights.
     """
-    from fastkl.recipes import saved_model
+    with extras.needing("recipes"):
+        from fastkl.recipes import saved_model
 
     predictor = Predictor(*saved_model.read(Path(run).expanduser(), model))
     return predictor if site is None else predictor.at_site(site)
