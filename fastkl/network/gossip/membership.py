@@ -86,7 +86,7 @@ class Membership:
         self.connected.discard(site)
         self._waiting.pop(site, None)
         self._cut.add(site)
-        if site in self.last.members:
+        if site in self.last.members and not self._broken:
             self._interrupt()
 
     def attend(self, site: int, attendance: Attendance) -> None:

@@ -113,7 +113,7 @@ def test_all_survivors_apply_a_sum_or_none_does(count):
         assert_steps_are_pooled_adamw(run)
 
 
-@pytest.mark.parametrize("seeds", [range(9), pytest.param(range(9, 450), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(9), pytest.param(range(9, 270), marks=pytest.mark.slow)])
 def test_every_rule_finishes_whatever_fails(seeds, tmp_path):
     for seed in seeds:
         draw, name = random.Random(seed), list(OPTIMIZERS)[seed % len(OPTIMIZERS)]

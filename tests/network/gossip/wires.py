@@ -265,12 +265,18 @@ class Run:
             finally:
                 hub.close(stopped)
 
+    def _stop_lingering(self):
+        """A coordinator that died as a site left would wait `linger` for it."""
+        self.coordinator._told.update(range(self.size))
+
     def play(self, script=None):
         """Each site's result or error. The coordinator's is kept as `result`."""
         coordinator = in_thread(self._coordinate)
         sites = [in_thread(self._site, script or self.script, site) for site in range(self.size)]
         try:
             found = [site.exception(PATIENCE) or site.result() for site in sites]
+            if any(fault.party is COORDINATOR for fault in self.faults):
+                until(lambda: self._stop_lingering() or coordinator.done())
             self.result = coordinator.exception(PATIENCE) or coordinator.result()
         except TimeoutError:
             state = vars(self.coordinator._membership)
