@@ -197,7 +197,7 @@ class Run:
             return None
         self.struck.append(fault)
         if fault.kind == "stall":
-            until(lambda: party not in self.members)
+            until(lambda: party not in self.members or self.coordinator._finished)
         elif uplink is not None:
             uplink.disconnect()
         if fault.kind in ("kill", "lose"):
@@ -269,15 +269,25 @@ class Run:
         """A coordinator that died as a site left would wait `linger` for it."""
         self.coordinator._told.update(range(self.size))
 
+    def _outcome(self, future):
+        """A slow machine is no hang, so it waits for as long as the run takes more steps."""
+        while True:
+            before = self.steps
+            try:
+                return future.exception(PATIENCE) or future.result()
+            except TimeoutError:
+                if self.steps == before:
+                    raise
+
     def play(self, script=None):
         """Each site's result or error. The coordinator's is kept as `result`."""
         coordinator = in_thread(self._coordinate)
         sites = [in_thread(self._site, script or self.script, site) for site in range(self.size)]
         try:
-            found = [site.exception(PATIENCE) or site.result() for site in sites]
+            found = [self._outcome(site) for site in sites]
             if any(fault.party is COORDINATOR for fault in self.faults):
                 until(lambda: self._stop_lingering() or coordinator.done())
-            self.result = coordinator.exception(PATIENCE) or coordinator.result()
+            self.result = self._outcome(coordinator)
         except TimeoutError:
             state = vars(self.coordinator._membership)
             ended = [site.done() and site.exception() for site in (coordinator, *sites)]
