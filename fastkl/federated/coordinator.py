@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastkl.comm.peer import PeerError, require_same_config
 from fastkl.federated import replies
+from fastkl.federated.frozen import SentTensors
 from fastkl.federated.server import Server
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Coordinator(Server):
         self._farewell = min(timeout, LONGEST_FAREWELL)
         self._sizes = [0] * len(self._everyone)
         """0 for a site that has never come."""
+        self._sent = SentTensors()
         self._at_the_end: set[int] | None = None
         """The sites that have heard that the run is over, once it is."""
 
@@ -104,7 +106,12 @@ class Coordinator(Server):
         self._start_clients(hellos, None if plan == self._first_plan else plan)
         return [site for site in hellos if site not in self._channel.lost]
 
+    def _committed(self) -> dict[str, Any]:
+        state = super()._committed()
+        return {**state, "model": self._sent.abridged(state["model"], self._state.trainer.params)}
+
     def _start_clients(self, *arguments: Any) -> None:
+        self._sent.note_start(self._state.model.state_dict(), self._state.trainer.params)
         with contextlib.suppress(PeerError):
             super()._start_clients(*arguments)
 

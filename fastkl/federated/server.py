@@ -125,7 +125,7 @@ class Server:
                 self._spent_out = True
                 self._save()
                 break
-            self._broadcast("commit", attempt=self._attempt, global_state=state.state_dict())
+            self._broadcast("commit", attempt=self._attempt, global_state=self._committed())
             # A client that missed the commit has not kept its memory of the round.
             self._note_absent()
             self._save()
@@ -177,6 +177,9 @@ class Server:
         }
         for client, spent in self._call_each("start", requests):
             state.record_spent(client, spent)
+
+    def _committed(self) -> dict[str, Any]:
+        return self._state.state_dict()
 
     def _is_over(self) -> bool:
         return self._spent_out or self._state.round >= self._settings.rounds

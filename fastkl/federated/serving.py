@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from fastkl.comm.server_channel import Answer
 from fastkl.federated.client import Client
+from fastkl.federated.frozen import HeldTensors
 from fastkl.federated.state import Round, RunState
 
 OUT_OF_STEP = "every process must call evaluate(), and after the same round"
@@ -45,7 +46,7 @@ class Serving:
     def _serve(self, measured: list[Any] | None = None) -> str:
         def answer(client: int, request: str, arguments: dict[str, Any]) -> Any:
             if request != "evaluate":
-                return self._client.answer(request, arguments)
+                return self._answer(request, arguments)
             if measured is None:
                 raise RuntimeError(OUT_OF_STEP)
             return measured
@@ -54,12 +55,19 @@ class Serving:
         self._finished |= request == "finish"
         return request
 
+    def _answer(self, request: str, arguments: dict[str, Any]) -> Any:
+        return self._client.answer(request, arguments)
+
 
 class NetworkServing(Serving):
     """After a restart of either end, one may ask for scores that the other has gone past.
 
     A score is sent in a list, which is empty if the site has none for the coordinator's round.
     """
+
+    def __init__(self, state: RunState, client: Client, channel: ServingEnd) -> None:
+        super().__init__(state, client, channel)
+        self._held = HeldTensors()
 
     def evaluate(self, measure: Callable[[], Any]) -> Any:
         round, result = self._state.round, measure()
@@ -71,3 +79,7 @@ class NetworkServing(Serving):
 
     def _serve(self, measured: list[Any] | None = None) -> str:
         return super()._serve(measured or [])
+
+    def _answer(self, request: str, arguments: dict[str, Any]) -> Any:
+        self._held.complete(request, arguments)
+        return super()._answer(request, arguments)

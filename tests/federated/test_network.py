@@ -1,7 +1,10 @@
 """Federations over mutual TLS, whose parties are threads that come and go."""
 
+import copy
 import shutil
 import threading
+from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -111,6 +114,32 @@ def test_a_restarted_coordinator_resumes_while_its_sites_wait_to_be_scored(tmp_p
     Party(net, None, "SCAFFOLD", each=score, last=2).result()
     assert_all_end_with(expected, Party(net, None, "SCAFFOLD", each=score), *sites)
     assert scores == [dict.fromkeys(range(3), number) for number in (1, 3, 4)]
+
+
+def test_frozen_weights_travel_only_when_they_change(tmp_path):
+    body = network(nn.Linear(8, 5000), nn.Linear(5000, 8))
+    model = partial(copy.deepcopy, nn.Sequential(body[:-1].requires_grad_(False), body[-1]))
+
+    def change(run, number):
+        if number == 2:
+            run.model[0][2].weight.mul_(2)
+
+    simulated = federation("FedAvg", model=model(), sizes=SIZES[:1], rounds=6)
+    for round in simulated.run():
+        change(simulated, round.number)
+    sent = []
+
+    def each(party, number):
+        change(party.run, number)
+        if party.run.is_server:
+            sent.append(party.run.network.status().sites[0].bytes_to)
+
+    net = make_network(tmp_path, 1)
+    parties = [Party(net, site, model=model(), each=each, rounds=6) for site in (None, 0)]
+    assert_all_end_with(weights(simulated), *parties)
+    layer = 4 * 8 * 5000
+    layers_sent = [(after - before) // layer for before, after in pairwise([0, *sent])]
+    assert layers_sent == [2, 0, 1, 0, 0, 0]
 
 
 def test_a_late_site_catches_up_and_is_aligned(tmp_path):
