@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import shlex
+import threading
 import time
 
 import safetensors.torch
@@ -13,6 +14,7 @@ import torch
 from fastkl import federated
 from fastkl.cli import app
 from fastkl.network.uplink import Uplink
+from fastkl.recipes.folder import RunFolder
 from tests.comm.ranks import CONTEXT
 from tests.data.formats import write_classes
 from tests.network.support import free_port
@@ -113,6 +115,16 @@ def note_uploads(file):
         send(uplink, value, *arguments, **options)
 
     Uplink.send = noting
+
+
+def stop_midway():
+    """In a site's process: it does nothing more once it has scored its first model."""
+
+    def stop(*_):
+        print("it stops", flush=True)
+        threading.Event().wait()
+
+    RunFolder.record = stop
 
 
 def _run(log, words, prepare):

@@ -14,6 +14,7 @@ from fastkl.recipes.task import Classification
 from tests.data.formats import write_masks
 from tests.deployment import members
 from tests.deployment.members import SHARED, SITES, arguments, init, run_study, write_sites
+from tests.network.support import until
 from tests.recipes.command import fails, succeeds
 
 EVERYONE = "coordinator", *SITES
@@ -223,6 +224,37 @@ def test_a_site_that_misses_the_whole_study_is_given_its_model_afterwards(method
     assert members.same_weights(central.path, run(tmp_path, "west").path)
     after = central.read("result.json")
     assert (after["clients"][:2], after["loss"]) == (before["clients"][:2], before["loss"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method", [{"method": "FedAvg", "rounds": 40}, {"epochs": 10}], ids=["server", "gossip"]
+)
+def test_a_study_goes_on_with_a_new_site_in_place_of_a_revoked_one(method, tmp_path):
+    write_sites(tmp_path, (*SITES, "south"))
+    init(tmp_path, **method)
+    started = {name: members.start(tmp_path, name) for name in ("coordinator", "north", "east")}
+    west = members.start(tmp_path, "west", prepare=members.stop_midway)
+    try:
+        until(lambda: "it stops" in west.log.read_text() if west.log.exists() else False)
+        started["coordinator"].kill()
+        west.kill()
+        net = f"--out={tmp_path / 'net'}"
+        succeeds("network", "init", "--add=south", net)
+        started["coordinator"] = members.start(tmp_path, "coordinator")
+        started["south"] = members.start(tmp_path, "south")
+        until(lambda: "south has connected" in started["coordinator"].log.read_text())
+        succeeds("network", "init", "--revoke=west", net)
+    finally:
+        west.kill()
+        members.finish(list(started.values()))
+    central = run(tmp_path, "coordinator")
+    assert members.same_weights(central.path, run(tmp_path, "south").path)
+    result = central.read("result.json")
+    assert [bool(own) for own in result["clients"]] == [True, True, False, True]
+    assert (result["unconfirmed"], len(central.metrics())) == ([], 10)
+    succeeds("report", central.path)
+    assert ",south,accuracy," in (central.path / "report.csv").read_text()
 
 
 TOTALS = {"images": 3, "class_images": [2, 1], "class_hits": [1, 1]}

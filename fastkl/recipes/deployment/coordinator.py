@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from fastkl import federated, network
+from fastkl.comm import DivergenceError
 from fastkl.federated.coordinator import LONGEST_FAREWELL
 from fastkl.recipes import methods, train
 from fastkl.recipes.deployment import record
@@ -117,14 +118,17 @@ def _relay(
         figures = {"epoch": epochs[0]} if epochs else {}
         return record.add(report.steps, figures, {k: v.get("scores") for k, v in values.items()})
 
-    result = network.coordinate(
-        membership.member,
-        out=folder.checkpoints,
-        timeout=timeout,
-        linger=min(timeout or math.inf, LONGEST_FAREWELL),
-        on_report=lambda report: watch(report.steps, 0, add(report)),
-        on_status=lambda status: show(lambda: status.traffic),
-    )
+    try:
+        result = network.coordinate(
+            membership.member,
+            out=folder.checkpoints,
+            timeout=timeout,
+            linger=min(timeout or math.inf, LONGEST_FAREWELL),
+            on_report=lambda report: watch(report.steps, 0, add(report)),
+            on_status=lambda status: show(lambda: status.traffic),
+        )
+    except DivergenceError as error:
+        raise DivergenceError(f"training diverged, so lower lr: {error}", error.rank) from error
     if result.model is None:
         raise ValueError("the sites have finished without sending their model")
     job.model.load_state_dict(result.model)
