@@ -232,7 +232,7 @@ def test_a_site_that_misses_the_whole_study_is_given_its_model_afterwards(method
 )
 def test_a_study_goes_on_with_a_new_site_in_place_of_a_revoked_one(method, tmp_path):
     write_sites(tmp_path, (*SITES, "south"))
-    init(tmp_path, **method)
+    init(tmp_path, timeout=15, **method)
     started = {name: members.start(tmp_path, name) for name in ("coordinator", "north", "east")}
     west = members.start(tmp_path, "west", prepare=members.stop_midway)
     try:

@@ -85,7 +85,8 @@ class _Server(NetworkRounds):
         line = record.add(self.done, self._figures(), receipts)
         watch(self.done, self.steps, line)
         result = TrainingResult(self._federation.model, self._summary(), self._common_target())
-        record.finish(line, result, [name for name in awaited if name not in receipts])
+        settled = {*receipts, *(self._channel.names[index] for index in self._channel.revoked)}
+        record.finish(line, result, [name for name in awaited if name not in settled])
 
     def _ask(self) -> dict[str, Any]:
         replies = self._federation.evaluate(lambda *_: None)
