@@ -252,7 +252,7 @@ def test_a_study_goes_on_with_a_new_site_in_place_of_a_revoked_one(method, tmp_p
     assert members.same_weights(central.path, run(tmp_path, "south").path)
     result = central.read("result.json")
     assert [bool(own) for own in result["clients"]] == [True, True, False, True]
-    assert (result["unconfirmed"], len(central.metrics())) == ([], 10)
+    assert (result["unconfirmed"], result["step"]) == ([], 40)
     succeeds("report", central.path)
     assert ",south,accuracy," in (central.path / "report.csv").read_text()
 
