@@ -42,7 +42,7 @@ class GossipReport:
 
     steps: int
     values: dict[str, Any]
-    model: dict[str, Tensor] | None = None
+    model: dict[str, Tensor] | None = dataclasses.field(default=None, repr=False)
     unfinished: tuple[str, ...] = ()
 
 

@@ -107,7 +107,8 @@ class Membership:
         self._answer_those_behind()
         here = {s: a for s, a in sorted(self._waiting.items()) if self._is_member(s, a)}
         candidates = self._with(Occasion.REGROUP)
-        awaited = set(self.last.members) - self._gone - self._waiting.keys()
+        awaited = self._roll.eligible.intersection(self.last.members)
+        awaited -= self._gone | self._waiting.keys()
         if len((awaited - self._cut) | here.keys() | candidates.keys()) >= self._roll.quorum:
             awaited -= self._cut
         deserted = not (here or awaited - self._cut) and bool(self.last.number or candidates)

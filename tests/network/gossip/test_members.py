@@ -4,6 +4,7 @@ import math
 import threading
 import warnings
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import fastkl
 from fastkl import DivergenceError, PeerError, topology
 from fastkl.network import RunFinished
 from fastkl.network.gossip import packing
+from fastkl.network.gossip.meetings import Attendance, Verdict
+from fastkl.network.gossip.membership import Membership
 from fastkl.optim import stability
 from tests.helpers import OPTIMIZERS, Network, Quadratics, assert_identical, backward, flat
 from tests.network.gossip.wires import COORDINATOR, Fault, Killed, Run, new_model, through_the_wire
@@ -410,6 +413,15 @@ def test_large_models_travel_in_parts_and_equal_their_simulation():
 
     assert_identical(run.play(script), [dict(fastkl.average(models[3:]).state_dict())] * 3)
     assert run.struck
+
+
+def test_a_restarted_coordinator_does_not_wait_for_a_revoked_member():
+    roll = SimpleNamespace(names=("a", "b"), eligible={0}, quorum=1)
+    membership = Membership(roll, PATIENCE, lambda *_: None, lambda _: True)
+    membership.greet(0, Verdict("last", "before", 5, [0, 1]))
+    membership.attend(0, Attendance("last", "step", "step()", 3))
+    membership.advance(now=0)
+    assert (membership.last.number, membership.last.members) == (6, [0])
 
 
 def test_a_state_keeps_its_types_without_pickling():

@@ -43,7 +43,7 @@ class Scripts:
         lines = (self.folder / "coordinator.log").read_text().splitlines(keepends=True)
         found = {}
         for line in lines:
-            if line.startswith("GossipReport") and line.endswith("model=None, unfinished=())\n"):
+            if line.startswith("GossipReport") and line.endswith("unfinished=())\n"):
                 steps, values, *_ = ast.parse(line).body[0].value.keywords
                 found[steps.value.value] = list(ast.literal_eval(values.value))
         return found
