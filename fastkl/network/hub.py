@@ -195,7 +195,8 @@ class Hub:
                 self._expel(session, error)
             except Exception as error:
                 logger.exception("the coordinator failed on a message from %s", name)
-                self._expel(session, Refused(f"the coordinator raised {type(error).__name__}"))
+                # It may be a full disk, which is no reason to refuse the site for good.
+                self._expel(session, Disconnected(f"it raised {type(error).__name__}"))
         self._lose(session, "has lost its connection")
         session.release()
         session.gone.set()
