@@ -35,6 +35,7 @@ nav:
       - results.md
       - speed.md
       - costs.md
+      - network-speed.md
   - Reference:
       - optimizers.md
       - algorithms.md
