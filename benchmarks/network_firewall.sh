@@ -23,7 +23,7 @@ ip -n "$prefix" link set dev switch up
 for member in 0 1 2 3; do
     host $member
     ip -n "$prefix" link set dev "port$member" master switch
-    on $member "$python" -c "$listen" &
+    ip netns exec "$prefix-$member" "$python" -c "$listen" &
     disown
 done
 "$python" -c "
@@ -56,6 +56,9 @@ for study in 'method = "FedAvg"\nrounds = 3' 'method = "RelayAdam"\nepochs = 2';
     for member in 0 1 2 3; do
         wait "${members[member]}" || { cat "$out/${names[member]}.log" && false; }
     done
-    for name in "${names[@]:1}"; do cmp "$out/coordinator/model.safetensors" "$out/$name/model.safetensors"; done
+    "$python" -c "
+import numpy, pathlib, safetensors.numpy
+first, *rest = map(safetensors.numpy.load_file, pathlib.Path('$out').glob('*/model.safetensors'))
+numpy.testing.assert_equal(rest, [first] * 3)"
     echo "$(grep method "$out/study.toml"): all four members have finished, with the same model"
 done

@@ -52,22 +52,26 @@ def gaps(times):
     return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
-def run_fedavg(model, sites, rounds, shape, classes):
+def run_fedavg(model, sites, rounds, shape, classes, after_first=lambda: None):
     """Returns the seconds of each round but the first. This process is the coordinator."""
 
     def run(name, datasets):
         options = {"rounds": rounds, "batch_size": BATCH, "lr": LR, "momentum": 0.0}
         loss = torch.nn.functional.cross_entropy
         with Federation(model, loss, datasets, FedAvg(), network=net / name, **options) as party:
-            return [(time.perf_counter(), round.clients) for round in party.run()]
+            for round in party.run():
+                assert round.clients == list(range(sites))
+                if party.is_server and round.number == 1:
+                    after_first()
+                times.append(time.perf_counter())
 
     def site(index):
         run(f"site{index}", [torch.utils.data.TensorDataset(*batch(index, shape, classes))])
 
     with tempfile.TemporaryDirectory() as scratch:
-        net = Path(scratch)
+        net, times = Path(scratch), []
         create_network(net, [f"site{index}" for index in range(sites)], free_address())
         with forked(site, sites):
-            times, cohorts = zip(*run("coordinator", []), strict=True)
-    assert cohorts == (list(range(sites)),) * rounds
+            run("coordinator", [])
+    assert len(times) == rounds
     return gaps(times)

@@ -1,7 +1,8 @@
 """Times a round of FedAvg with ResNet-18 and eight sites over TLS, in fastkl and in Flower.
 
 Usage: python -m benchmarks.network_round [PYTHON_WITH_FLOWER]. One runs after the other, each in
-new processes, and they must end with the same weights.
+new processes, and their first rounds must give the same weights. Later ones can't be compared, since
+training magnifies the rounding of a sum that is made in another order.
 """
 
 import os
@@ -20,11 +21,11 @@ from fastkl import models
 SITES, ROUNDS, SHAPE, CLASSES = 8, 6, (3, 64, 64), 1000
 
 
-def with_fastkl(model, scratch):
-    return parties.run_fedavg(model, SITES, ROUNDS, SHAPE, CLASSES)
+def with_fastkl(model, scratch, after_first):
+    return parties.run_fedavg(model, SITES, ROUNDS, SHAPE, CLASSES, after_first)
 
 
-def with_flower(model, scratch):
+def with_flower(model, scratch, after_first):
     """By start_server and start_client, which keep a stream open, where a SuperNode polls."""
     os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     os.environ |= {
@@ -67,9 +68,10 @@ def with_flower(model, scratch):
         def aggregate_fit(self, server_round, results, failures):
             assert len(results) == SITES
             mean, metrics = super().aggregate_fit(server_round, results, failures)
-            times.append(time.perf_counter())
-            if server_round == ROUNDS:
+            if server_round == 1:
                 load(flwr.common.parameters_to_ndarrays(mean))
+                after_first()
+            times.append(time.perf_counter())
             return mean, metrics
 
     def site(index):
@@ -100,10 +102,14 @@ def one_turn(name, scratch):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = models.resnet((3, 224, 224), CLASSES, depth=18)
-    start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    seconds = RUNNERS[name](model, scratch)
-    peak = parties.peak_megabytes()
-    change = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - start
+    weights = []
+
+    def keep():
+        weights.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach())
+
+    keep()
+    seconds = RUNNERS[name](model, scratch, keep)
+    peak, change = parties.peak_megabytes(), weights[1] - weights[0]
     torch.save([seconds, peak, change], scratch / "result.pt")
 
 
@@ -122,8 +128,8 @@ def main(flower_python):
     (ours, theirs), (our_change, their_change) = medians, changes
     apart = (our_change - their_change).norm() / their_change.norm()
     print(f"\nfastkl takes {ours / theirs:.2f} of Flower's time.")
-    print(f"The two changes of the weights differ by {apart:.1e} of their length.")
-    assert apart < 0.01
+    print(f"The first rounds' changes of the weights differ by {apart:.1e} of their length.")
+    assert apart < 1e-3
 
 
 if __name__ == "__main__":
