@@ -1,8 +1,8 @@
 """Times a round of FedAvg with ResNet-18 and eight sites over TLS, in fastkl and in Flower.
 
 Usage: python -m benchmarks.network_round [PYTHON_WITH_FLOWER]. One runs after the other, each in
-new processes, and their first rounds must give the same weights. Later ones can't be compared, since
-training magnifies the rounding of a sum that is made in another order.
+new processes, and their first rounds must give the same weights. Later ones can't be compared,
+since training magnifies the rounding of a sum that is made in another order.
 """
 
 import os
