@@ -33,6 +33,7 @@ nav:
       - upgrading.md
   - Results:
       - results.md
+      - private-accuracy.md
       - speed.md
       - costs.md
       - network-speed.md
