@@ -144,7 +144,7 @@ def main(out):
         (root := Path(scratch, "kept").resolve()).mkdir()
         with contextlib.chdir(root):
             write_all(root)
-        for file in root.rglob("*.json"):
+        for file in (*root.rglob("*.json"), *root.rglob("config.toml")):
             file.write_bytes(file.read_bytes().replace(bytes(root), b"/elsewhere"))
         shutil.copytree(root, out)
 
