@@ -13,7 +13,8 @@ from tests.recipes.command import succeeds
 from tests.recipes.weights import tiny_pretrained
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "index.md"
 """Its blocks make one script. On the other pages, each block stands alone."""
 HOSPITAL = ROOT / "docs" / "hospital.md"
@@ -52,7 +53,7 @@ def test_an_example_trains_or_checks_itself(code, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if commands(p) and p not in (HOSPITAL, DEPLOYMENT)],
+    [p for p in PAGES if commands(p) and p not in (HOSPITAL, DEPLOYMENT, README)],
     ids=lambda page: page.name,
 )
 def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
@@ -75,6 +76,10 @@ def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
         if command[:2] == ["study", "deep"]:
             shorter["study"] = ["--steps=1", "--method=QGM", "--no-compile"]
         assert succeeds(*command, *shorter.get(command[0], []))
+
+
+def test_the_readmes_study_is_the_one_in_the_deployment_guide():
+    assert commands(README) == commands(DEPLOYMENT)[:3]
 
 
 def test_the_tutorial_reaches_the_accuracy_that_it_promises(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The public interface as text. `python -m tests.release.api` writes api.txt anew."""
 
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -14,11 +15,15 @@ from fastkl.optim.base import GossipOptimizer
 from fastkl.recipes.config import Config
 
 FILE = Path(__file__).with_name("api.txt")
-MODULES = fastkl, fastkl.data, fastkl.federated, fastkl.models, fastkl.privacy, fastkl.topology
+MODULES = (
+    *(fastkl, fastkl.data, fastkl.federated, fastkl.models, fastkl.privacy, fastkl.topology),
+    fastkl.network,
+)
 # What users are handed, and the members of it that are theirs to use.
 HANDED = {
     Graph: ["matrix", "neighbours", "spectral_gap"],
-    fastkl.Peer: ["average", "average_buffers", "batches", "close"],
+    fastkl.Peer: ["average", "average_buffers", "batches", "batches_until", "close"],
+    fastkl.network.JoinedPeer: ["catch_up", "gather", "present", "report"],
     SimulatedPeer: ["cut", "kill"],
     Channel: ["close", "receive", "send"],
     Transport: ["close", "open"],
@@ -27,9 +32,8 @@ HANDED = {
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature(
-        [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    )
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
 
 
 def members(cls):
