@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -17,15 +16,12 @@ from fastkl.comm.server_channel import Answer
 from fastkl.federated import lazy
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.inputs import aligned_channels
-from fastkl.federated.methods import contract
-from fastkl.federated.methods.base import Memory, ServerContext
 from fastkl.federated.methods.statistics import StatisticsMethod
 from fastkl.federated.modes.base import PrivacyMode
 from fastkl.federated.plan import Plan, restore_plan, resumed_plan
-from fastkl.federated.randomness import Draw, torch_stream
-from fastkl.federated.server_optimizer import OptimizerFactory, ServerOptimizer
-from fastkl.federated.state import RESERVED_KEYS, Round, RunState
-from fastkl.reparametrisations import settle_spectral_norms
+from fastkl.federated.server_optimizer import OptimizerFactory
+from fastkl.federated.server_update import ServerUpdate
+from fastkl.federated.state import Round, RunState
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +58,9 @@ class Server:
         self._default_method = default_method
         if state.own_plan is None:
             self._initialise_lazy_model()
-        self._optimizer = ServerOptimizer(state.trainer.params, state.trainer.dtype, optimizer)
+        self._update = ServerUpdate(state, mode, optimizer)
         self._first_plan = state.plan
         """The one with which the run began, also before a resume."""
-        self._memory: Memory = {}
         self._exhausted: set[int] = set()
         """The clients that have spent their privacy budgets."""
         self._absent: list[int] = []
@@ -202,9 +197,7 @@ class Server:
         self._mode.check_plan(plan := state.read_plan())
         state.follow(plan)
         if state.plan.trained != before.trained:
-            self._optimizer = self._optimizer.for_params(state.trainer.params, state.trainer.dtype)
-            # The method's vectors are laid out for other parameters.
-            self._memory, state.shared = {}, {}
+            self._update.follow_trainer()
             state.restarts += 1
         if state.plan != before:
             self._save()
@@ -268,7 +261,7 @@ class Server:
         if clients is not None:
             share = self._samples(clients) / self._samples(present)
         with record_function("fastkl.server_update"):
-            loss = self._apply(total, share)
+            loss = self._update.apply(total, share)
         state.round += 1
         state.outcome = clients, loss
         state.skew.warn_if_skewed(state.live_batchnorm)
@@ -354,50 +347,6 @@ class Server:
         with record_function("fastkl.aggregate"):
             return mode.protect_sum(planned, total), called
 
-    @torch.no_grad()
-    def _apply(self, total: Tensor, cohort_share: float) -> float | None:
-        """Updates the global model from the mean upload. Returns the loss, if that holds it."""
-        trainer = self._state.trainer
-        total = total.to(trainer.device, trainer.dtype)
-        end = self._settings.method.upload_length(trainer.length)
-        rng = self._state.schedule.rng(Draw.SERVER_UPDATE, self._state.round)
-        with torch_stream(rng, trainer.device):
-            self._optimizer.step(self._method_change(total[:end], cohort_share))
-        trainer.forget_snapshot()
-        exact = self._mode.sends_loss_and_buffers
-        if exact:
-            # Buffers are measurements, not weights, so no method or optimizer comes between.
-            trainer.update_buffers(total[end:-2])
-        settle_spectral_norms(self._state.model, always=not exact)
-        return float(total[-2] / total[-1]) if exact else None
-
-    def _method_change(self, mean: Tensor, cohort_share: float) -> Tensor:
-        """Calls the method's `update_server_state`, and keeps the state that it leaves."""
-        state, method, trainer = self._state, self._settings.method, self._state.trainer
-        context = ServerContext(
-            round=state.round,
-            start=trainer.weights(),
-            split=trainer.split,
-            lr=self._settings.lr_in(state.round),
-            cohort_share=cohort_share,
-            roster=state.roster,
-            memory=contract.copied("context.memory", self._memory, trainer.device),
-            shared=contract.copied("context.shared", state.shared, trainer.device),
-            momentum=self._settings.momentum,
-            weight_decay=self._settings.weight_decay,
-        )
-        change = method.update_server_state(context, mean)
-        change = contract.checked_vector(method, "update_server_state", change, trainer.length)
-        source = f"{type(method).__name__}.update_server_state"
-        if not change.isfinite().all():
-            raise FloatingPointError(f"{source} returned a change that is not finite")
-        if reserved := [key for key in RESERVED_KEYS if key in context.shared]:
-            raise ValueError(f"{source} put {reserved} in context.shared: those keys are reserved")
-        state.check_method_unchanged()
-        self._memory = contract.copied("context.memory", context.memory, trainer.device)
-        state.shared = contract.copied("context.shared", context.shared, trainer.device)
-        return change.to(mean).contiguous()
-
     def _samples(self, clients: Iterable[int]) -> int:
         return sum(self._state.schedule.sizes[client] for client in clients)
 
@@ -426,14 +375,14 @@ class Server:
             return
         sizes = {"clients' sizes": list(state.sizes)}
         content = {
-            "terms": {**self._resume_config(), **sizes, **self._optimizer.run_config()},
+            "terms": {**self._resume_config(), **sizes, **self._update.optimizer.run_config()},
             "lr schedule": [self._settings.rounds, list(self._settings.lr_schedule.items())],
             "absent": self._absent,
             "spent out": self._spent_out,
             "plans": {"first": list(self._first_plan), "last": list(state.plan)},
             "state": {**state.state_dict(), "spent": state.spent},
-            "memory": self._memory,
-            "server_optimizer": self._optimizer.state_dict(),
+            "memory": self._update.memory,
+            "server_optimizer": self._update.optimizer.state_dict(),
         }
         self._checkpoints.save(state.round, content)
 
@@ -456,8 +405,8 @@ class Server:
         plans = saved.get("plans", {"first": only, "last": only})
         self._first_plan = Plan(*plans["first"])
         state.follow(Plan(*plans["last"]))
-        self._optimizer = self._optimizer.for_params(state.trainer.params, state.trainer.dtype)
-        optimizer_config, saved_config = self._optimizer.comparable(terms)
+        self._update.follow_trainer()
+        optimizer_config, saved_config = self._update.optimizer.comparable(terms)
         config = {**self._resume_config(), **optimizer_config}
         require_same_config("this run", config, origin, saved_config)
         rounds, schedule = saved.get("lr schedule", (None, []))
@@ -472,8 +421,8 @@ class Server:
         # Without a budget for the whole run, more rounds bring more releases.
         self._spent_out = saved.get("spent out", False) and rounds == self._settings.rounds
         # Release 0.1.0 saved neither a memory nor an optimizer for the server.
-        self._absent, self._memory = saved["absent"], saved.get("memory", {})
-        self._optimizer.load_state_dict(saved.get("server_optimizer"))
+        self._absent, self._update.memory = saved["absent"], saved.get("memory", {})
+        self._update.optimizer.load_state_dict(saved.get("server_optimizer"))
         return Plan(*saved.get("next plan", plans["last"]))
 
 

@@ -52,7 +52,7 @@ def test_a_resume_draws_fresh_noise_and_refunds_nothing(unit, tmp_path, another_
     run = federation("FedAvg", folder=tmp_path / "crashed", **options)
     next(rounds := run.run())
     shutil.copytree(tmp_path / "crashed", tmp_path / "unbroken")
-    run._driver._apply = crash
+    run._driver._update.apply = crash
     with pytest.raises(KeyboardInterrupt):
         next(rounds)
     resumed = federation("FedAvg", folder=tmp_path / "crashed", **options)

@@ -173,7 +173,7 @@ def test_clients_stop_when_the_server_dies(tmp_path):
 def with_server_dying_after_the_uploads(rank, _, unit):
     run = federation("FedAvg", privacy=Privacy(unit, 1, 1e-5), batch_size=99, timeout=60)
     if rank == 0:
-        run._driver._apply = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        run._driver._update.apply = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(PeerError, match="the server has stopped"):
         list(run.run())
     return run.guarantee.epsilon
