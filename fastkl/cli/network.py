@@ -13,7 +13,7 @@ from fastkl.cli.status import StatusDisplay
 from fastkl.comm import DivergenceError
 from fastkl.network.settings import COORDINATOR
 from fastkl.recipes.deployment import coordinator, folders, site
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.evaluation import Evaluation
 from fastkl.recipes.folder import RunFolder
 
@@ -66,7 +66,7 @@ def _create(study: Path | None, sites: str | None, address: str | None, out: Pat
     if study is None or sites is None or address is None:
         raise ValueError("a new network needs the study's file, --sites and --address")
     folders.create(study, _names(sites), address, out)
-    _describe(Membership.of(out / COORDINATOR, coordinator=True))
+    _describe(Enrolment.of(out / COORDINATOR, coordinator=True))
     typer.echo(f"Saved {out}. Each folder in it holds a secret key, so hand it to its owner alone:")
     typer.echo(f"  {out / COORDINATOR} to the host {address}, for fastkl serve")
     for name in _names(sites):
@@ -107,14 +107,14 @@ def serve(
 ) -> None:
     """Coordinate a study. The same command resumes it."""
     with as_messages(_RETURN):
-        membership, run = Membership.of(folder, True, address), RunFolder(out)
-        _describe(membership)
+        enrolment, run = Enrolment.of(folder, True, address), RunFolder(out)
+        _describe(enrolment)
         was_finished = run.finished
         torch.set_flush_denormal(True)
-        with StatusDisplay(membership.study.config) as display, showing_news():
-            coordinator.serve(membership, run, display.watch, display.follow)
-        _conclude(membership, run, was_finished)
-        if waiting := coordinator.awaited(membership, run):
+        with StatusDisplay(enrolment.study.config) as display, showing_news():
+            coordinator.serve(enrolment, run, display.watch, display.follow)
+        _conclude(enrolment, run, was_finished)
+        if waiting := coordinator.awaited(enrolment, run):
             typer.echo(
                 f"Warning: {', '.join(waiting)} did not confirm saving the final model. If one "
                 "lacks it, run this command again while that site runs its own.",
@@ -139,18 +139,18 @@ def join(
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
-        membership, run = Membership.of(folder, False, address), RunFolder(out)
-        _describe(membership)
+        enrolment, run = Enrolment.of(folder, False, address), RunFolder(out)
+        _describe(enrolment)
         was_finished = run.finished
         torch.set_flush_denormal(True)
         local = {"device": device, "stream": stream, "workers": workers}
-        with StatusDisplay(membership.study.config) as display, showing_news():
-            site.join(membership, root.expanduser(), run, display.watch, **local)
-        _conclude(membership, run, was_finished)
+        with StatusDisplay(enrolment.study.config) as display, showing_news():
+            site.join(enrolment, root.expanduser(), run, display.watch, **local)
+        _conclude(enrolment, run, was_finished)
 
 
-def _describe(membership: Membership) -> None:
-    study, config = membership.study, membership.study.config
+def _describe(enrolment: Enrolment) -> None:
+    study, config = enrolment.study, enrolment.study.config
     length = f"{config.rounds} rounds" if config.federated else f"{config.epochs} epochs"
     privacy = "It is not differentially private."
     if config.privacy != "none":
@@ -160,7 +160,7 @@ def _describe(membership: Membership) -> None:
     typer.echo(_SHARED[study.share_scores])
 
 
-def _conclude(membership: Membership, run: RunFolder, was_finished: bool) -> None:
+def _conclude(enrolment: Enrolment, run: RunFolder, was_finished: bool) -> None:
     result = run.read("result.json")
     if result["diverged"]:
         raise DivergenceError(f"training in {run.path} diverged: a new study needs a lower lr")
@@ -168,7 +168,7 @@ def _conclude(membership: Membership, run: RunFolder, was_finished: bool) -> Non
         typer.echo("This study was already finished.")
     if evaluation := Evaluation.of_run(run):
         tables.show_scores(evaluation, by_site=True)
-    elif membership.member.is_coordinator:
+    elif enrolment.member.is_coordinator:
         tables.show_totals([each["name"] for each in run.read("partition.json")["clients"]], result)
     if "guarantee" in result:
         typer.echo(result["guarantee"])

@@ -77,7 +77,7 @@ def _refined(kinds: Sequence[Releases], delta: float, removing: bool, enough: fl
             _on_grid(kind, *ends, spacing, removing)
             for kind, ends in zip(kinds, ranges, strict=True)
         ]
-        total = _Sum(losses, counts, spacing, delta)
+        total = _TotalLoss(losses, counts, spacing, delta)
         best = min(best, total.renyi_epsilon)
         if best > enough and spacing < 1.5 * wanted(total.order):
             window = total.window()
@@ -156,7 +156,7 @@ def _log_cells(edges: Floats) -> Floats:
     return cells
 
 
-class _Sum:
+class _TotalLoss:
     """The sum of all the releases' losses on one grid.
 
     An FFT's rounding errors would swamp a tail as small as δ. So each mass is first *tilted*, or

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from tests.data.formats import write_classes
 from tests.deployment import members
 from tests.network.support import free_port
@@ -53,4 +53,4 @@ def test_the_guides_private_study_is_accepted(tmp_path):
     tiny_pretrained(tmp_path)
     study |= {"model": "timm:test_resnet", "weights": "published.safetensors", "size": 8}
     members.init(tmp_path, **study)
-    assert Membership.of(tmp_path / "net" / "north", False).study.share_scores == "none"
+    assert Enrolment.of(tmp_path / "net" / "north", False).study.share_scores == "none"

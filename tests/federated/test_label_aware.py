@@ -68,9 +68,9 @@ def test_with_one_mix_of_classes_it_is_plain_fedalign():
     torch.testing.assert_close(weights(aligned(AWARE, data)), weights(aligned(FedAlign(2), data)))
 
 
-@pytest.mark.parametrize("target", [None, Moments(0, 1, 0, 2)])
-def test_a_new_site_without_labels_takes_the_pooled_shares(target):
-    run = aligned(FedAlign(2, label_aware=True, target=target))
+@pytest.mark.parametrize("public", [None, Moments(0, 1, 0, 2)])
+def test_a_new_site_without_labels_takes_the_pooled_shares(public):
+    run = aligned(FedAlign(2, label_aware=True, target=public))
     pooled = 0.5 * scene(np.sum(MIXES, 0), seed=9)[0]
     for client in range(4):
         torch.testing.assert_close(
@@ -107,9 +107,9 @@ def test_one_pass_serves_at_client_level():
 
 
 @pytest.mark.parametrize("secure", [False, True])
-@pytest.mark.parametrize("target", [None, "released"])
-def test_client_level_pays_for_one_sum_and_shrinks_what_the_noise_drowns(secure, target):
-    method = FedAlign(2, label_aware=True, target=target)
+@pytest.mark.parametrize("goal", [None, "released"])
+def test_client_level_pays_for_one_sum_and_shrinks_what_the_noise_drowns(secure, goal):
+    method = FedAlign(2, label_aware=True, target=goal)
     run = aligned(method, privacy=Privacy("client", 1, 1e-5, seed=0), secure=secure)
     assert {sum(n for *_, n in spent) for spent in run._state.spent.values()} == {2}
     assert run.guarantee.epsilon == pytest.approx(1)

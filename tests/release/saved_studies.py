@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fastkl.recipes.deployment import coordinator, site
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.folder import RunFolder
 from tests.comm.ranks import CONTEXT
 from tests.deployment import members
@@ -75,12 +75,12 @@ def _until_halfway(folder, name, stops):
 
     torch.set_num_threads(1)
     members.seed_the_noise()
-    membership = Membership.of(folder / "net" / name, name == "coordinator")
+    enrolment = Enrolment.of(folder / "net" / name, name == "coordinator")
     run = RunFolder(folder / "runs" / name)
     if name == "coordinator":
-        coordinator.serve(membership, run, watch, lambda _: None)
+        coordinator.serve(enrolment, run, watch, lambda _: None)
     else:
-        site.join(membership, folder / "hospitals" / name, run, watch)
+        site.join(enrolment, folder / "hospitals" / name, run, watch)
 
 
 def _sign_again(net):

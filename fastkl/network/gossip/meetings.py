@@ -41,7 +41,7 @@ class Occasion(enum.StrEnum):
     FINISH = "finish"
 
 
-class _Record:
+class _Notice:
     """Travels as a dict."""
 
     def packed(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class _Record:
 
 
 @dataclasses.dataclass
-class Verdict(_Record):
+class Verdict(_Notice):
     """How a meeting ended.
 
     Each site keeps the last one, which is all that a restarted coordinator needs to go on.
@@ -81,7 +81,7 @@ class Verdict(_Record):
 
 
 @dataclasses.dataclass
-class Hello(_Record):
+class Hello(_Notice):
     """The first message on each of a site's connections."""
 
     samples: int | None
@@ -92,7 +92,7 @@ class Hello(_Record):
 
 
 @dataclasses.dataclass
-class Attendance(_Record):
+class Attendance(_Notice):
     """A site has come to a meeting."""
 
     after: str | None
@@ -107,7 +107,7 @@ class Attendance(_Record):
 
 
 @dataclasses.dataclass
-class Candidacy(_Record):
+class Candidacy(_Notice):
     """The value that a site brings to a meeting that forms a new network."""
 
     samples: int | None
@@ -120,7 +120,7 @@ class Candidacy(_Record):
 
 
 @dataclasses.dataclass
-class Formation(_Record):
+class Formation(_Notice):
     """The value of the verdict that forms a new network."""
 
     names: list[str]

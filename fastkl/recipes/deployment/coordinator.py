@@ -14,7 +14,7 @@ from fastkl.comm import DivergenceError
 from fastkl.federated.coordinator import LONGEST_FAREWELL
 from fastkl.recipes import methods, train
 from fastkl.recipes.deployment import record
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.deployment.record import Record
 from fastkl.recipes.deployment.rounds import NetworkRounds
 from fastkl.recipes.folder import RunFolder
@@ -26,38 +26,41 @@ StatusCallback = Callable[[Callable[[], network.Status]], None]
 
 
 def serve(
-    membership: Membership, folder: RunFolder, watch: train.ProgressCallback, show: StatusCallback
+    enrolment: Enrolment, folder: RunFolder, watch: train.ProgressCallback, show: StatusCallback
 ) -> None:
     """Starts the study, resumes it, or hands its final model to the sites that lack it."""
-    member, study = membership
+    member, study = enrolment
     config = study.config_with(root=str(member.folder), device="cpu")
-    folder.require_free_for(config, membership.identity)
-    if folder.finished and not awaited(membership, folder):
+    folder.require_free_for(config, enrolment.identity)
+    if folder.finished and not awaited(enrolment, folder):
         return
-    membership.require_own_ledger(folder)
+    enrolment.require_own_ledger(folder)
     held = folder.read("partition.json") if (folder.path / "partition.json").exists() else None
     # The folder's order stands, since its lines of metrics follow it.
     names = [client["name"] for client in held["clients"]] if held else []
     names += [name for name in member.sites if name not in names]
     no_images = Sites(study.task, names, [], [], np.empty(0, np.int64), study.reader, "")
-    job = membership.job(config, lambda: no_images)
+    job = enrolment.job(config, lambda: no_images)
     description = record.description(job, names)
-    with folder.claimed(config, held or description, member.network_id, membership.identity):
+    with folder.claimed(config, held or description, member.network_id, enrolment.identity):
         folder.write("partition.json", description)
         if config.federated:
-            with _Server(job, folder.checkpoints, membership) as server, warnings.catch_warnings():
+            with (
+                _ServedStudy(job, folder.checkpoints, enrolment) as server,
+                warnings.catch_warnings(),
+            ):
                 # It names the sites that finished before a restart too. The receipts know better.
                 warnings.filterwarnings("ignore", "the run is over, but")
-                membership.keep_ledger_in(folder)
+                enrolment.keep_ledger_in(folder)
                 show(server.status)
-                server.complete(Record(job, folder), awaited(membership, folder), watch)
+                server.complete(Record(job, folder), awaited(enrolment, folder), watch)
         else:
-            _relay(job, folder, membership, watch, show)
+            _relay(job, folder, enrolment, watch, show)
 
 
-def awaited(membership: Membership, folder: RunFolder) -> list[str]:
+def awaited(enrolment: Enrolment, folder: RunFolder) -> list[str]:
     """The sites that may still need the coordinator."""
-    member = membership.member
+    member = enrolment.member
     names = [name for index, name in enumerate(member.sites) if index not in member.revoked]
     if not folder.finished:
         return names
@@ -65,11 +68,11 @@ def awaited(membership: Membership, folder: RunFolder) -> list[str]:
     return [name for name in names if name in result["unconfirmed"] and not result["diverged"]]
 
 
-class _Server(NetworkRounds):
+class _ServedStudy(NetworkRounds):
     """It calls `evaluate` after the same rounds as `SiteRounds` does."""
 
-    def __init__(self, job: Job, folder: Path, membership: Membership) -> None:
-        super().__init__(job, folder, membership)
+    def __init__(self, job: Job, folder: Path, enrolment: Enrolment) -> None:
+        super().__init__(job, folder, enrolment)
         channel = self._federation.network
         assert channel is not None
         self._job, self._channel, self.status = job, channel, channel.status
@@ -107,11 +110,11 @@ class _Server(NetworkRounds):
 def _relay(
     job: Job,
     folder: RunFolder,
-    membership: Membership,
+    enrolment: Enrolment,
     watch: train.ProgressCallback,
     show: StatusCallback,
 ) -> None:
-    record, timeout = Record(job, folder), membership.study.timeout
+    record, timeout = Record(job, folder), enrolment.study.timeout
 
     def add(report: network.GossipReport) -> dict[str, Any]:
         values = {name: v if isinstance(v, dict) else {} for name, v in report.values.items()}
@@ -121,7 +124,7 @@ def _relay(
 
     try:
         result = network.coordinate(
-            membership.member,
+            enrolment.member,
             out=folder.checkpoints,
             timeout=timeout,
             linger=min(timeout or math.inf, LONGEST_FAREWELL),

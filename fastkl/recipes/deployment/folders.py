@@ -14,7 +14,7 @@ from fastkl.network.settings import COORDINATOR, STUDY
 from fastkl.recipes import methods, networks
 from fastkl.recipes.config import read_toml
 from fastkl.recipes.deployment import study as studies
-from fastkl.recipes.deployment.membership import WEIGHTS
+from fastkl.recipes.deployment.enrolment import WEIGHTS
 from fastkl.recipes.deployment.study import Study
 from fastkl.recipes.federated_training import FederatedTraining
 from fastkl.recipes.job import Job

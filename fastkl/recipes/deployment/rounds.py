@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Self
 
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.federated_training import FederatedTraining
 from fastkl.recipes.job import Job
 
@@ -11,10 +11,10 @@ from fastkl.recipes.job import Job
 class NetworkRounds(FederatedTraining):
     """Leaving `with` disconnects."""
 
-    def __init__(self, job: Job, folder: Path, membership: Membership) -> None:
-        self._study = membership.study
+    def __init__(self, job: Job, folder: Path, enrolment: Enrolment) -> None:
+        self._study = enrolment.study
         timeout = {} if self._study.timeout is None else {"timeout": self._study.timeout}
-        super().__init__(job, folder, network=membership.member, **timeout)
+        super().__init__(job, folder, network=enrolment.member, **timeout)
 
     def __enter__(self) -> Self:
         return self

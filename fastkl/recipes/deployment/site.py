@@ -7,43 +7,41 @@ from typing import Any
 from fastkl.recipes import sites, train
 from fastkl.recipes.config import Config
 from fastkl.recipes.deployment import site_gossip
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.deployment.site_rounds import SiteRounds
 from fastkl.recipes.folder import RunFolder
 from fastkl.recipes.sites import Sites
 
 
 def join(
-    membership: Membership,
+    enrolment: Enrolment,
     root: Path,
     folder: RunFolder,
     watch: train.ProgressCallback,
     **local: Any,
 ) -> None:
     """Starts the site's part, or returns to it. It connects only once its images are read."""
-    config = membership.study.config_with(root=str(root), **local)
-    folder.require_free_for(config, membership.identity)
+    config = enrolment.study.config_with(root=str(root), **local)
+    folder.require_free_for(config, enrolment.identity)
     if folder.finished:
         folder.require_data(config.root, None, sites.fingerprint_of(config))
         return
-    membership.require_own_ledger(folder)
-    job = membership.job(config, lambda: _own_images(membership, config))
-    with folder.claimed(
-        config, job.sites.description(), job.sites.fingerprint, membership.identity
-    ):
+    enrolment.require_own_ledger(folder)
+    job = enrolment.job(config, lambda: _own_images(enrolment, config))
+    with folder.claimed(config, job.sites.description(), job.sites.fingerprint, enrolment.identity):
         if config.federated:
-            with SiteRounds(job, folder.checkpoints, membership) as rounds:
-                membership.keep_ledger_in(folder)
+            with SiteRounds(job, folder.checkpoints, enrolment) as rounds:
+                enrolment.keep_ledger_in(folder)
                 train.complete(job, rounds, folder, watch)
                 rounds.confirm()
         else:
-            site_gossip.complete(job, folder, membership, watch)
+            site_gossip.complete(job, folder, enrolment, watch)
         train.discard_checkpoints(config, folder)
 
 
-def _own_images(membership: Membership, config: Config) -> Sites:
+def _own_images(enrolment: Enrolment, config: Config) -> Sites:
     """Read as in any run. Whatever had to be inferred from them must be what the study states."""
-    study, name = membership.study, membership.member.name
+    study, name = enrolment.study, enrolment.member.name
     try:
         own = sites.prepare(config, site=name)
         if own.reader.window_inferred:

@@ -10,7 +10,7 @@ from torch import nn
 from fastkl import network
 from fastkl.recipes import methods, scoring, train
 from fastkl.recipes.deployment import scores
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.deployment.study import Study
 from fastkl.recipes.folder import RunFolder, read_tensors
 from fastkl.recipes.gossip_training import GossipTraining
@@ -25,15 +25,15 @@ class _LeftOut(Exception):
 
 
 def complete(
-    job: Job, folder: RunFolder, membership: Membership, watch: train.ProgressCallback
+    job: Job, folder: RunFolder, enrolment: Enrolment, watch: train.ProgressCallback
 ) -> None:
     """The site counts as finished only once its folder is."""
     graph, (own,) = methods.GRAPHS[job.config.graph], job.parts
     handed_over = folder.path / _HANDED_OVER
     while not handed_over.exists():
         try:
-            with network.join(membership.member, samples=len(own), graph=graph) as peer:
-                training = _SiteGossip(job, folder.checkpoints, membership.study, peer)
+            with network.join(enrolment.member, samples=len(own), graph=graph) as peer:
+                training = _SiteGossip(job, folder.checkpoints, enrolment.study, peer)
                 return train.complete(job, training, folder, watch)
         except _LeftOut:
             continue

@@ -9,7 +9,7 @@ from torch import nn
 from fastkl import federated
 from fastkl.recipes import scoring
 from fastkl.recipes.deployment import scores
-from fastkl.recipes.deployment.membership import Membership
+from fastkl.recipes.deployment.enrolment import Enrolment
 from fastkl.recipes.deployment.rounds import NetworkRounds
 from fastkl.recipes.job import Job, TrainingResult
 from fastkl.recipes.task import Outcomes
@@ -18,8 +18,8 @@ from fastkl.recipes.task import Outcomes
 class SiteRounds(NetworkRounds):
     """It scores the model at home, and passes on only what the study states."""
 
-    def __init__(self, job: Job, folder: Path, membership: Membership) -> None:
-        super().__init__(job, folder, membership)
+    def __init__(self, job: Job, folder: Path, enrolment: Enrolment) -> None:
+        super().__init__(job, folder, enrolment)
         (self._index,) = self._federation.local_clients
         self._scored: tuple[int, Outcomes] | None = None
         self._ended = False

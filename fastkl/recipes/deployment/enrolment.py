@@ -20,14 +20,14 @@ WEIGHTS = "weights.safetensors"
 _BUDGET, _BUDGET_FORMAT = "budget.json", 1
 
 
-class Membership(NamedTuple):
+class Enrolment(NamedTuple):
     """A member's keys, and the study in its own folder, which is the only one that it runs."""
 
     member: network.Member
     study: Study
 
     @classmethod
-    def of(cls, folder: Path, coordinator: bool, address: str | None = None) -> "Membership":
+    def of(cls, folder: Path, coordinator: bool, address: str | None = None) -> "Enrolment":
         member = network.load_member(folder, address)
         if member.is_coordinator != coordinator:
             owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
