@@ -6,14 +6,14 @@ prefix=fastkl$$
 scratch=$(mktemp -d)
 made=()
 
-clean_up() {
+delete_namespaces() {
     for name in "${made[@]}"; do
         ip netns pids "$name" | xargs -r kill
         ip netns delete "$name"
     done
-    rm -r "$scratch"
+    made=()
 }
-trap clean_up EXIT
+trap 'delete_namespaces; rm -r "$scratch"' EXIT
 
 namespace() {
     ip netns add "$1"

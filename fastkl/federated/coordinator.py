@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fastkl.comm.peer import PeerError, require_same_config
+from fastkl.comm.peer import PeerError
 from fastkl.federated import replies
 from fastkl.federated.frozen import SentTensors
 from fastkl.federated.server import Server
@@ -18,14 +18,15 @@ LONGEST_FAREWELL = 60.0
 """Seconds for which a finished run waits to give its model to the sites that are away."""
 _POLL = 1.0
 """Seconds between looks at the quorum, which a revocation can lower."""
-_EACH_MACHINES_OWN = "autocast", "trained parameters"
-"""The first follows the hardware. The second changes in mid-run, and the server's holds."""
 
 
 class Coordinator(Server):
     """Trains while a quorum is present. Whoever connects is greeted, and given the run's state."""
 
     _channel: "NetworkChannel"
+    _title = "the coordinator"
+    # The first follows the hardware. The second changes in mid-run, and the server's holds.
+    _not_compared = "autocast", "trained parameters"
 
     def __init__(self, *arguments: Any, timeout: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -75,15 +76,6 @@ class Coordinator(Server):
                 else:
                     hellos[site], self._sizes[site] = hello, hello["size"]
         return hellos
-
-    def _require_agreement(self, party: str, hello: dict[str, Any]) -> None:
-        own, theirs = (
-            {name: value for name, value in config.items() if name not in _EACH_MACHINES_OWN}
-            for config in (self._config, hello["run_config"])
-        )
-        require_same_config("the coordinator", own, party, theirs)
-        if difference := self._settings.lr_difference(hello["lr_schedule"]):
-            raise ValueError(f"the coordinator and {party} disagree on {difference}")
 
     def _require_same_data(self, site: int, hello: dict[str, Any]) -> None:
         name, size = self._channel.names[site], hello["size"]

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from fastkl.federated.alignment.inputs import OneByOne
 from fastkl.federated.protection import Protection
 from fastkl.federated.trainer import fetch
 
@@ -26,7 +27,7 @@ class LocalData:
         unit = None if privacy is None else privacy.unit
         self.patients = _by_patient(client, dataset) if unit == "patient" else None
         """The indices of each patient's samples, if patients are the units."""
-        self.dataset: Any = _OneAtATime(dataset) if unit in ("record", "patient") else dataset
+        self.dataset: Any = OneByOne(dataset) if unit in ("record", "patient") else dataset
 
     def __len__(self) -> int:
         return len(self.dataset if self.patients is None else self.patients)
@@ -48,19 +49,6 @@ class LocalData:
 
     def fetch(self, samples: Iterable[int], device: torch.device) -> tuple[Any, Any]:
         return fetch(self.dataset, [int(sample) for sample in samples], device)
-
-
-class _OneAtATime(Dataset):
-    """Hides `__getitems__`, in which a transform could let one sample change the others."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._dataset[index]
 
 
 def _by_patient(client: int, dataset: Any) -> list[np.ndarray]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fastkl import checks
 from fastkl.federated.modes import PrivacyMode
-from fastkl.federated.state import RunState, counts
+from fastkl.federated.state import RunState
+from fastkl.privacy.ledger_file import as_counts
 from fastkl.privacy.secure import check_key
 
 
@@ -37,7 +38,7 @@ class Check:
 
     def _start(self, spent: Any) -> None:
         if spent is not None:
-            counts(spent)
+            as_counts(spent)
 
     _fit = _start
 

@@ -42,6 +42,10 @@ class CallingEnd(Protocol):
 class Server:
     """Drives the run by calling the clients. `handle` replies for those in this process."""
 
+    _title = "the server"
+    _not_compared: tuple[str, ...] = ()
+    """The settings in which a client may differ."""
+
     def __init__(
         self,
         state: RunState,
@@ -152,9 +156,13 @@ class Server:
         return hellos
 
     def _require_agreement(self, party: str, hello: dict[str, Any]) -> None:
-        require_same_config("the server", self._config, party, hello["run_config"])
+        own, theirs = (
+            {name: value for name, value in config.items() if name not in self._not_compared}
+            for config in (self._config, hello["run_config"])
+        )
+        require_same_config(self._title, own, party, theirs)
         if difference := self._settings.lr_difference(hello["lr_schedule"]):
-            raise ValueError(f"the server and {party} disagree on {difference}")
+            raise ValueError(f"{self._title} and {party} disagree on {difference}")
 
     def _start_clients(self, clients: Iterable[int], restored: Plan | None) -> None:
         state = self._state

@@ -1,21 +1,19 @@
 """What a process knows of the run: the global model, and what the server sends with it."""
 
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastkl import checks
 from fastkl.copying import require_own_functions
 from fastkl.federated.methods.base import Memory
 from fastkl.federated.plan import Plan, read_plan
 from fastkl.federated.schedule import Schedule
 from fastkl.federated.settings import Settings, described
 from fastkl.federated.trainer import Loss, Trainer
-from fastkl.privacy.accountant import Release, checked_release
+from fastkl.privacy.ledger_file import as_counts, as_rows
 from fastkl.skew import SkewWatch
 from fastkl.tensors import lazy_tensors
 
@@ -141,8 +139,8 @@ class RunState:
     def hear_of_server(self, charged: list[Any] | None) -> None:
         """At a client in its own process. Like any report, it can only add to what is known."""
         if self.trusts_server and charged is not None:
-            known = counts(self.spent.get("server", [])) | counts(charged)
-            self.spent["server"] = [[*release, count] for release, count in known.items()]
+            known = as_counts(self.spent.get("server", [])) | as_counts(charged)
+            self.spent["server"] = as_rows(known)
 
     def run_config(self) -> dict[str, Any]:
         values = self.model.state_dict().values()
@@ -182,14 +180,6 @@ class RunState:
             self.roster = self.shared.pop("roster")
             self.statistics = self.shared.pop("conclusion", None)
             self.restarts = state.get("restarts", 0)
-
-
-def counts(charged: list[Any]) -> Counter[Release]:
-    """A ledger's entries. Raises TypeError or ValueError if no ledger could hold them."""
-    found: Counter[Release] = Counter()
-    for noise, rate, count in charged:
-        found[checked_release(noise, rate)] += checks.integer("a count", count)
-    return found
 
 
 def _load(model: nn.Module, values: dict[str, Any]) -> None:

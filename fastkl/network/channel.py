@@ -62,7 +62,6 @@ class NetworkChannel:
         self.local_clients = [] if index is None else [index]
         self.lost = set(range(self.clients)) if self.is_server else set()
         self._timeout = timeout
-        self._client_error: BaseException | None = None
         self._arrived: set[int] = set()
         self._replies: dict[int, _Reply] = {}
         self._owed: dict[int, int] = {}
@@ -192,14 +191,9 @@ class NetworkChannel:
         uplink.flush()
         return request, reply
 
-    @contextlib.contextmanager
-    def as_client(self) -> Iterator[None]:
-        """Marks a block as a site's work. Of its error, `close` sends only the type."""
-        try:
-            yield
-        except BaseException as error:
-            self._client_error = error
-            raise
+    def as_client(self) -> contextlib.AbstractContextManager[None]:
+        """Marks nothing: no site shares the coordinator's process, so `close` needs no telling."""
+        return contextlib.nullcontext()
 
     def close(self, error: BaseException | None = None) -> None:
         """Delivers what is left to send, and disconnects. Leaving the process does the same.
@@ -208,11 +202,7 @@ class NetworkChannel:
             error: What ended the run. The coordinator's Exception stops the sites, which otherwise
                 wait for its return. Of a site's error only the type is sent.
         """
-        if isinstance(self._end, Uplink):
-            self._end.close(error)
-        else:
-            private = error is self._client_error
-            self._end.close(error, f"it raised {type(error).__name__}" if private else None)
+        self._end.close(error)
 
     def _send(self, request: str, arguments: Mapping[int, dict[str, Any]]) -> dict[int, _Reply]:
         replies = {client: _Reply(time.monotonic() + self._timeout) for client in arguments}

@@ -86,18 +86,14 @@ class FederatedTraining:
             found = {k: scoring.outcomes(federation.model, test) for k, test in enumerate(tests)}
         else:
             found = federation.evaluate(lambda k, model: scoring.outcomes(model, tests[k]))
-        guarantee = federation.guarantee if federation.is_server else None
-        line = {"loss": self._loss} | ({"epsilon": guarantee.epsilon} if guarantee else {})
+        line = self._figures() if federation.is_server else {"loss": self._loss}
         return line, [found.get(client, {}) for client in range(len(tests))]
 
     def save(self) -> None:
         """The federation saves every round."""
 
     def finish(self) -> TrainingResult:
-        federation = self._federation
-        summary: dict[str, Any] = {"diverged": self._diverged or self._lost_an_update}
-        if guarantee := federation.guarantee:
-            summary["guarantee"] = str(guarantee)
+        federation, summary = self._federation, self._summary()
         found = federation.evaluate(
             lambda client, model: _alignment_of(self._sites.test[client], model)
         )
@@ -114,6 +110,15 @@ class FederatedTraining:
                 alignments[client].load_state_dict(each["alignment"])
         federation.close()
         return TrainingResult(federation.model, summary, alignments)
+
+    def _figures(self) -> dict[str, Any]:
+        guarantee = self._federation.guarantee
+        return {"loss": self._loss} | ({"epsilon": guarantee.epsilon} if guarantee else {})
+
+    def _summary(self) -> dict[str, Any]:
+        guarantee = self._federation.guarantee
+        diverged = {"diverged": self._diverged or self._lost_an_update}
+        return diverged | ({"guarantee": str(guarantee)} if guarantee else {})
 
 
 def _datasets(job: Job) -> list[DeviceDataset]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from fastkl.federated.alignment import labels
 
@@ -51,16 +51,17 @@ def labelled_pieces(images: Images, classes: int | None) -> Iterator[tuple[Tenso
         raise ValueError("there are no images")
 
 
-class OneByOne:
-    """A Dataset's batches, each sample read alone, since `__getitems__` may mix a batch's."""
+class OneByOne(Dataset):
+    """Hides `__getitems__`, in which a transform could let one sample change the others."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
-    def __iter__(self) -> Iterator[Any]:
-        for batch in torch.arange(len(self._dataset)).split(_BATCH):
-            if len(batch):
-                yield default_collate([self._dataset[index] for index in batch.tolist()])
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._dataset[index]
 
 
 def values(images: Images) -> Iterator[Tensor]:

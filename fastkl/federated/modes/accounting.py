@@ -18,10 +18,11 @@ from fastkl.federated.modes.base import Charged, LoadBatch, PrivacyMode
 from fastkl.federated.plan import Plan, modes_of
 from fastkl.federated.protection import Guarantee, Privacy, Protection
 from fastkl.federated.randomness import TorchStream
-from fastkl.federated.state import RunState, counts
+from fastkl.federated.state import RunState
 from fastkl.federated.trainer import Trainer
 from fastkl.privacy import Ledger, accountant
 from fastkl.privacy.accountant import Release
+from fastkl.privacy.ledger_file import as_counts
 
 STATISTICS_SHARE = 0.35
 """Statistics get the noise with which they alone would spend this share of ε."""
@@ -75,7 +76,9 @@ class AccountedMode(PrivacyMode):
         """From what the ledgers were charged. No report can take it below this process's own."""
         privacy, unit = self._privacy, self._privacy.unit
         ledgers = [*map(self._charged, self._ledgers), *self._state.spent.values()]
-        spent = (accountant.total_epsilon(counts(each).items(), privacy.delta) for each in ledgers)
+        spent = (
+            accountant.total_epsilon(as_counts(each).items(), privacy.delta) for each in ledgers
+        )
         return Guarantee(
             max(spent, default=0.0),
             privacy.delta,
@@ -94,8 +97,8 @@ class AccountedMode(PrivacyMode):
 
     def recall_spent(self, client: int, earlier: Charged) -> None:
         """It can only raise the ledger, which may have come back from a backup, or not at all."""
-        ledger, told = self._ledgers[client], counts(earlier)
-        if told <= (own := counts(self._charged(client))):
+        ledger, told = self._ledgers[client], as_counts(earlier)
+        if told <= (own := as_counts(self._charged(client))):
             return
         kinds = [each for each in self._calibration(client) if each is not None]
         if not all(each in own or _nearest(each, kinds) for each in told):
@@ -126,7 +129,7 @@ class AccountedMode(PrivacyMode):
     def _calibration(self, owner: Owner) -> Calibration:
         """The noise that spends ε. Once the ledger holds a kind of release, its noise stays."""
         if owner not in self._calibrations:
-            privacy, saved = self._privacy, list(counts(self._charged(owner)))
+            privacy, saved = self._privacy, list(as_counts(self._charged(owner)))
             assert isinstance(privacy, Privacy)
             statistics = None
             others: tuple[tuple[Release, int], ...] = ()

@@ -18,8 +18,9 @@ from fastkl.federated.modes.accounting import AccountedMode, Calibration, Owner
 from fastkl.federated.modes.base import Charged, WeightedSum
 from fastkl.federated.protection import PaperPrivacy, Privacy
 from fastkl.federated.randomness import Secrets
-from fastkl.federated.state import RunState, counts
+from fastkl.federated.state import RunState
 from fastkl.privacy.accountant import Release
+from fastkl.privacy.ledger_file import as_counts
 
 _FEW_CLIENTS = 100
 
@@ -200,7 +201,9 @@ class PaperNoise(ClientLevel):
         return self._state.schedule.sizes[client]
 
     def can_afford(self, client: Owner, training: bool) -> bool:
-        return self._within_limit(counts(self._charged(client)) + Counter([self._noise.training]))
+        return self._within_limit(
+            as_counts(self._charged(client)) + Counter([self._noise.training])
+        )
 
     def _within_limit(self, charged: Counter[Release]) -> bool:
         return charged.total() <= 2 * self._settings.rounds * (1 + len(self._statistics))

@@ -21,12 +21,3 @@ class NetworkRounds(FederatedTraining):
 
     def __exit__(self, *error: Any) -> None:
         self._federation.__exit__(*error)
-
-    def _figures(self) -> dict[str, Any]:
-        guarantee = self._federation.guarantee
-        return {"loss": self._loss} | ({"epsilon": guarantee.epsilon} if guarantee else {})
-
-    def _summary(self) -> dict[str, Any]:
-        guarantee = self._federation.guarantee
-        diverged = {"diverged": self._diverged or self._lost_an_update}
-        return diverged | ({"guarantee": str(guarantee)} if guarantee else {})
