@@ -3,5 +3,6 @@
 from fastkl.models.deep import resnet20
 from fastkl.models.large import resnet, unet
 from fastkl.models.small import SmallCNN, SmallUNet, dropout_cnn, mlp
+from fastkl.models.volumes import unet3d
 
-__all__ = ["SmallCNN", "SmallUNet", "dropout_cnn", "mlp", "resnet", "resnet20", "unet"]
+__all__ = ["SmallCNN", "SmallUNet", "dropout_cnn", "mlp", "resnet", "resnet20", "unet", "unet3d"]

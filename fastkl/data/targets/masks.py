@@ -13,15 +13,17 @@ from fastkl.data.imageset import Images
 from fastkl.data.options import LoadOptions
 from fastkl.data.reader import ImageReader
 from fastkl.data.samples import Sample, Splits, joined
-from fastkl.data.targets import Target
+from fastkl.data.targets import Target, volumes
 from fastkl.data.walking import subfolder
 
 
 class Masks(Target):
     def is_in(self, folder: Path) -> bool:
-        return subfolder(folder, "masks") is not None
+        return subfolder(folder, "masks") is not None and not volumes.TARGET.is_in(folder)
 
     def samples(self, root: Path, folder: Path, site: str) -> list[Sample]:
+        if volumes.TARGET.is_in(folder):
+            raise ValueError(f"{folder} has NIfTI masks, so its layout is volumes")
         place = subfolder(folder, "images")
         images, masks = _by_stem(root, place), _by_stem(root, subfolder(folder, "masks"))
         if not (place and images):

@@ -1,0 +1,1 @@
+"""CT and MR volumes. MONAI and nibabel are imported only once a volume is read."""
