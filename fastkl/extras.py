@@ -1,7 +1,9 @@
 """Imports what an extra installs, when it is first needed."""
 
 import contextlib
+import functools
 import importlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,3 +23,10 @@ def require(module: str, extra: str = "privacy") -> Any:
     """The module, or an error that says how to install it."""
     with needing(extra):
         return importlib.import_module(module)
+
+
+@functools.cache
+def monai() -> Any:
+    """Importing it would replace the program's way of showing warnings with its own."""
+    with warnings.catch_warnings(action="ignore"):
+        return require("monai", "volumes")

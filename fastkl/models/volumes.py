@@ -8,6 +8,7 @@ from fastkl import extras
 
 _WIDTHS = 16, 32, 64, 128, 256
 _LEAST_SIDE = 4
+_WINDOWS_AT_ONCE = 4
 
 
 def unet3d(shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -39,7 +40,7 @@ def unet3d(shape: tuple[int, ...], classes: int) -> nn.Module:
             sides = [side // step for side, step in zip(sides, stride, strict=True)]
     if len(sides) != 3 or not strides:
         raise ValueError(f"unet3d is for volumes, in patches with even sides of 8 or more: {shape}")
-    nets = extras.require("monai.networks.nets", "volumes")
+    nets = extras.monai().networks.nets
     return nets.UNet(3, channels, classes, _WIDTHS[: len(strides) + 1], strides, num_res_units=2)
 
 
@@ -53,6 +54,11 @@ class SlidingWindow(nn.Module):
     def forward(self, volumes: Tensor) -> Tensor:
         if tuple(volumes.shape[2:]) == self._patch:
             return self.network(volumes)
-        return extras.require("monai.inferers", "volumes").sliding_window_inference(
-            volumes, self._patch, 1, self.network, mode="gaussian", padding_mode="replicate"
+        return extras.monai().inferers.sliding_window_inference(
+            volumes,
+            self._patch,
+            _WINDOWS_AT_ONCE,
+            self.network,
+            mode="gaussian",
+            padding_mode="replicate",
         )

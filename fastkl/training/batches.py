@@ -80,6 +80,9 @@ class DeviceImages:
 class DeviceDataset(Dataset[Batch]):
     """One client's samples for a Federation, which draws its batches itself."""
 
+    measured: "DeviceDataset"
+    """If set, what a method's statistics see of the same samples."""
+
     def __init__(
         self,
         take: Callable[[Tensor], Batch],

@@ -35,11 +35,12 @@ def require_room(
         copies = 1 if config.head_only else _COPIES_OF_THE_WEIGHTS
         needed = clients * copies * weights + 4 * pixels
         needed += 0 if config.head_only else config.batch * activations
+    sides, flag = (shape[:0:-1], "--size") if len(shape) == 3 else (shape[1:], "--patch")
     _require(
         needed,
         f"{name} at {clients} clients, with batches of {config.batch} images of "
-        f"{shape[2]}×{shape[1]},",
-        "give a smaller --size or --batch-size, or fewer clients",
+        f"{'×'.join(map(str, sides))},",
+        f"give a smaller {flag} or --batch-size, or fewer clients",
     )
 
 

@@ -1,6 +1,7 @@
 """Decides whether a user's model can run channels-last, in which convolutions are faster."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,11 @@ logger = logging.getLogger(__name__)
 
 _TOLERANCE = 0.01
 """Of the outputs' norm. A GPU's float32 convolutions round to about three digits."""
+
+
+def channels_last(shape: Sequence[int]) -> torch.memory_format:
+    """For an image or a volume of that shape."""
+    return torch.channels_last if len(shape) == 3 else torch.channels_last_3d
 
 
 def runs_channels_last(model: nn.Module, shape: tuple[int, ...], device: torch.device) -> bool:
@@ -29,9 +35,9 @@ def _try_channels_last(model: nn.Module, inputs: Tensor) -> None:
         with torch.no_grad():
             return model.eval()(inputs)
 
-    expected = evaluated()
-    model.to(memory_format=torch.channels_last)
-    inputs = inputs.to(memory_format=torch.channels_last)
+    expected, memory_format = evaluated(), channels_last(inputs.shape[1:])
+    model.to(memory_format=memory_format)
+    inputs = inputs.to(memory_format=memory_format)
     if not (evaluated() - expected).norm() <= _TOLERANCE * expected.norm():
         raise ValueError("its outputs depend on the memory format")
     outputs = model.train()(inputs)

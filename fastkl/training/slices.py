@@ -34,6 +34,8 @@ def through_foreground(
 
 def _squared(plane: Tensor, height: int, width: int) -> Tensor:
     """[1, 1, side, side], with the patient's proportions."""
-    plane = F.interpolate(plane[None, None].to(torch.float32), (height, width), mode="nearest-exact")
+    plane = F.interpolate(
+        plane[None, None].to(torch.float32), (height, width), mode="nearest-exact"
+    )
     left, top = max(0, _SIDE - width) // 2, max(0, _SIDE - height) // 2
     return F.pad(plane, (left, _SIDE - width - left, top, _SIDE - height - top)).byte()

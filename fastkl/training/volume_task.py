@@ -24,7 +24,7 @@ class VolumeSegmentation(Segmentation):
         logits, counted = logits.float().contiguous(), targets != IGNORE_INDEX
         losses = self._cross_entropy(logits, (targets * counted)[:, 0].long()) * counted[:, 0]
         numbers = torch.arange(1, self.outputs, device=targets.device).view(-1, 1, 1, 1)
-        dice = extras.require("monai.losses", "volumes").DiceLoss()
+        dice = extras.monai().losses.DiceLoss()
         predicted, truth = logits.softmax(1)[:, 1:] * counted, (targets == numbers).float()
         return losses.sum() / counted.sum().clamp(min=1) + dice(predicted, truth)
 
@@ -36,7 +36,10 @@ class VolumeSegmentation(Segmentation):
         def count(numbers: Tensor) -> Tensor:
             return numbers.flatten().bincount(minlength=self.outputs)[None, : self.outputs]
 
-        true, found = count(truth), count(predicted.masked_fill(truth == IGNORE_INDEX, IGNORE_INDEX))
+        true, found = (
+            count(truth),
+            count(predicted.masked_fill(truth == IGNORE_INDEX, IGNORE_INDEX)),
+        )
         hits = count(truth.masked_fill(truth != predicted, IGNORE_INDEX))
         return {"true": true, "predicted": found, "hits": hits, "dice": 2 * hits / (true + found)}
 

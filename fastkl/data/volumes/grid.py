@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -91,7 +91,7 @@ def resized(values: Tensor, shape: Sequence[int], mode: str = "trilinear") -> Te
     """[C, X, Y, Z] over the same extent, so that resizing back returns to the first grid."""
     if tuple(values.shape[1:]) == tuple(shape):
         return values
-    resize = extras.require("monai.transforms", "volumes").Resize(tuple(shape), mode=mode)
+    resize = extras.monai().transforms.Resize(tuple(shape), mode=mode)
     return resize(values).as_subclass(Tensor).to(values.dtype)
 
 
@@ -107,6 +107,6 @@ def classes_at(logits: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _oriented(values: Tensor, affine: np.ndarray, codes: str) -> Tensor:
-    monai: Any = extras.require("monai", "volumes")
+    monai = extras.monai()
     placed = monai.data.MetaTensor(values, affine=torch.from_numpy(affine))
     return monai.transforms.Orientation(codes, labels=None)(placed).as_tensor().contiguous()

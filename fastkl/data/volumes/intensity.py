@@ -29,9 +29,11 @@ def shows_air(values: Tensor) -> bool:
     return bool(air > _LEAST_AIR and air > 2 * above)
 
 
-def scaled(values: Tensor, modality: str, stated: str, window: tuple[float, float] | None) -> Tensor:
+def scaled(
+    values: Tensor, modality: str, stated: str, window: tuple[float, float] | None
+) -> Tensor:
     """`modality` is the run's name for the channel, and `stated` is the file's own, if any."""
-    scale = extras.require("monai.transforms", "volumes").ScaleIntensityRange
+    scale = extras.monai().transforms.ScaleIntensityRange
     lowest, highest = map(float, values.aminmax())
     span = f"its values run from {lowest:g} to {highest:g}"
     if not is_ct(modality):

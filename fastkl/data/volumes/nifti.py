@@ -56,7 +56,7 @@ def note(file: Path) -> str:
 
 
 def encoded(mask: np.ndarray, grid: Grid, like: Path, note: str) -> bytes:
-    """A .nii.gz file. It keeps both forms of a NIfTI `like`, since viewers go by either."""
+    """A .nii file. It keeps both forms of a NIfTI `like`, since viewers go by either."""
     image = extras.require("nibabel", "volumes").Nifti1Image(mask, None, dtype=mask.dtype)
     sform = qform = grid.affine, 1
     unit = "mm"
@@ -69,7 +69,7 @@ def encoded(mask: np.ndarray, grid: Grid, like: Path, note: str) -> bytes:
     image.header.set_qform(*qform)
     image.header.set_xyzt_units(unit)
     image.header["descrip"] = note
-    return gzip.compress(image.to_bytes(), 6, mtime=0)
+    return image.to_bytes()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from fastkl import extras
 from fastkl.data.imageset import ImageSet, Indices
-from fastkl.data.samples import IGNORE_INDEX
+from fastkl.data.samples import IGNORE_INDEX, Sample
 from fastkl.data.streaming import ImageStream
-from fastkl.data.volumes import grid
+from fastkl.data.volumes import cases, grid
 from fastkl.data.volumes.reader import VolumeReader
 
 _CENTRES = 256
@@ -52,12 +53,30 @@ class VolumeStream(ImageStream):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         return (self.read([int(index)]) for batch in indices for index in batch)
 
+    def overviews(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return self.take(indices).patches.overviews(torch.arange(len(indices)))
+
     def in_memory(self) -> ImageSet:
         raise ValueError("volumes differ in size, so they stay on disk")
 
     @cached_property
     def patches(self) -> "Patches":
         return Patches(self)
+
+
+def unlabelled(path: Path, reader: VolumeReader) -> VolumeStream:
+    """One file or series, or the cases in a folder."""
+    is_one = path in cases.parts(path) and path.exists()
+    if not (paths := [path] if is_one else path.is_dir() and list(cases.listed(path).values())):
+        raise FileNotFoundError(f"found no NIfTI file and no DICOM series in {path}")
+    samples = [Sample(reader.case(each).path.name) for each in paths]
+    return VolumeStream(
+        root=paths[0].parent,
+        files=samples,
+        class_numbers=torch.full((len(samples),), -1),
+        reader=reader,
+        names=[sample.name for sample in samples],
+    )
 
 
 class _Stored(NamedTuple):
@@ -75,7 +94,7 @@ class Patches:
     """
 
     def __init__(self, volumes: VolumeStream) -> None:
-        self._utils = extras.require("monai.transforms.utils", "volumes")
+        self._utils = extras.monai().transforms.utils
         self._patch, self._channels = volumes.reader.patch, volumes.reader.channels
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -132,6 +151,6 @@ class Patches:
         return self._voxels(case)[:, *np.ix_(*places)]
 
 
-def _batch(cases: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
-    found = torch.from_numpy(np.stack(list(cases)))
+def _batch(each: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
+    found = torch.from_numpy(np.stack(list(each)))
     return found[:, :-1].float(), found[:, -1:].byte()
