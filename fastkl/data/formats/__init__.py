@@ -24,6 +24,9 @@ class ImageHeader(NamedTuple):
     deep: bool
     """Its values are not 0 to 255, so they need a window."""
     patient: str = ""
+    study: str = ""
+    series: str = ""
+    """These three are DICOM's PatientID, StudyInstanceUID and SeriesInstanceUID."""
 
 
 class Decoded(NamedTuple):

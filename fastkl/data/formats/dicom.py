@@ -8,14 +8,16 @@ import numpy as np
 from fastkl import extras
 from fastkl.data.formats import Decoded, Format, ImageHeader
 
+_IDS = "PatientID", "StudyInstanceUID", "SeriesInstanceUID"
+
 
 class Dicom(Format):
     extensions = ".dcm", ".dicom"
 
     def header(self, file: Path) -> ImageHeader:
         found = _dataset(file, pixels=False)
-        patient = str(found.get("PatientID") or "")
-        return ImageHeader((found.Columns, found.Rows), _is_grey(found), _is_deep(found), patient)
+        ids = (str(found.get(name) or "").strip() for name in _IDS)
+        return ImageHeader((found.Columns, found.Rows), _is_grey(found), _is_deep(found), *ids)
 
     def image(self, file: Path) -> Decoded:
         found = _dataset(file, pixels=True)
