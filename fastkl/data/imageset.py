@@ -21,7 +21,8 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
 
     An item is a float32 image as `[C, H, W]` in [0, 1], and its target. That is a class number,
     a binary mask as float32 `[1, H, W]`, or a mask of class numbers as int64 `[H, W]`, in which
-    255 marks ignored pixels. Indexing with a slice or a tensor of indices gives a batch.
+    255 marks ignored pixels. Several findings are float32 `[classes]`: 1 if present, 0 if absent
+    and -1 if not known. Indexing with a slice or a tensor of indices gives a batch.
     """
 
     names: Sequence[str]
@@ -45,7 +46,7 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
     @property
     @abstractmethod
     def labels(self) -> Tensor | None:
-        """Each sample's class number, for which no image is read. None for masks."""
+        """Each sample's class number or findings, for which no image is read. None for masks."""
 
     @property
     @abstractmethod
@@ -56,6 +57,11 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
     def has_masks(self) -> bool:
         """Whether the targets are masks."""
         return self.labels is None
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether an image may have several of the classes, or none."""
+        return self.labels is not None and self.labels.dim() == 2
 
     @abstractmethod
     def read(self, indices: Indices) -> tuple[Tensor, Tensor]:
@@ -139,7 +145,8 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
             ValueError: If `share` is not between 0 and 1.
         """
         zeros = [0] * len(self)
-        sites, labels = (zeros if t is None else t.tolist() for t in (self.sites, self.labels))
+        classes = None if self.has_findings else self.labels
+        sites, labels = (zeros if t is None else t.tolist() for t in (self.sites, classes))
         strata = list(zip(sites, labels, strict=True))
         kept, held = splitting.hold_out(strata, self.patients, checks.fraction("share", share))
         return torch.from_numpy(kept), torch.from_numpy(held)
@@ -150,7 +157,7 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
     def _item(self, pixels: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.has_masks:
             targets = targets.squeeze(-3).long() if self.classes else targets.float()
-        return as_floats(pixels), targets
+        return as_floats(pixels), targets.float() if self.has_findings else targets
 
     def _details(self, indices: Tensor) -> dict[str, Any]:
         """What is known of those samples, apart from their pixels and targets."""
@@ -170,7 +177,8 @@ class ImageSet(Images):
 
     Args:
         pixels: The images as `[N, C, H, W]`: uint8, or floating point in [0, 1].
-        targets: Class numbers as `[N]`, or masks as `[N, 1, H, W]`: boolean, or uint8 classes.
+        targets: Class numbers as `[N]`, findings as `[N, classes]`, or masks as `[N, 1, H, W]`:
+            boolean, or uint8 classes.
         names: A name for each sample.
         classes: The classes' names, in the order of their numbers. Empty for binary masks.
         sites: For each sample, its site's position in `site_names`.
@@ -189,7 +197,7 @@ class ImageSet(Images):
     pixels: Tensor
     """The images as they are stored: `[N, C, H, W]`, uint8 or floating point in [0, 1]."""
     targets: Tensor
-    """Class numbers as `[N]`, or masks as `[N, 1, H, W]`: boolean, or uint8 classes."""
+    """Class numbers as `[N]`, findings as `[N, classes]`, or masks as `[N, 1, H, W]`."""
     names: Sequence[str]
     classes: Sequence[str] = ()
     sites: Tensor | None = None

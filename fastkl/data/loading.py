@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -10,6 +10,7 @@ import torch
 
 from fastkl import checks
 from fastkl.data import listing, splitting, standard, survey, targets, walking
+from fastkl.data.columns import USUAL, Columns
 from fastkl.data.datalist import Datalist
 from fastkl.data.imageset import Images, ImageSet
 from fastkl.data.options import LoadOptions
@@ -45,6 +46,8 @@ def load(  # type: ignore[misc]
     samples: int | None = None,
     stream: bool | Literal["auto"] = False,
     reader: ImageReader | None = None,
+    labels: Sequence[str] | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Images:
     """Reads a standard data set, or a folder of your own images.
 
@@ -74,6 +77,10 @@ def load(  # type: ignore[misc]
             so if they would take over a quarter of the memory. torchvision's files never stream.
         reader: The `reader` of another set, to read these files in exactly the same way. It
             stands for `size`, `channels`, `window`, `mask_values` and `ignore`.
+        labels: The findings, of which an image may have several. Each is a column of the table,
+            or a name in its lists, such as `"Edema|Mass"`. By default, all in such lists.
+        columns: The table's own headers, as in `{"file": "Path", "patient": "MRN"}`. The other
+            keys are `"label"`, `"split"`, and in place of a file `"study"` or `"series"`.
 
     Returns:
         That split's images and targets: an `ImageSet`, or an `ImageStream` if they are streamed.
@@ -100,7 +107,7 @@ def load(  # type: ignore[misc]
         size, channels, classes, window, mask_values, ignore, samples, stream, reader
     )
     checks.choice("split", split, ("train", "test", "all"))
-    return find(name_or_layout, root).read([split], options)[0]
+    return find(name_or_layout, root, columns=Columns.of(labels, columns)).read([split], options)[0]
 
 
 def load_splits(
@@ -117,6 +124,8 @@ def fingerprint(
     *,
     samples: int | None = None,
     validation: bool = False,
+    labels: Sequence[str] | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> str:
     """Digests a data set, so that a saved result can be matched with it later.
 
@@ -129,12 +138,15 @@ def fingerprint(
         root: The folder.
         samples: As for `load`. Only those files are opened.
         validation: Whether the samples are drawn after a validation split is held out of train.
+        labels: As for `load`.
+        columns: As for `load`.
 
     Returns:
         A SHA-256 digest in hexadecimal.
     """
     with warnings.catch_warnings(action="ignore"):  # Loading gives them.
-        return find(name_or_layout, root).fingerprint(samples, validation)
+        found = find(name_or_layout, root, columns=Columns.of(labels, columns))
+        return found.fingerprint(samples, validation)
 
 
 def list_images(path: str | os.PathLike[str]) -> list[Path]:
@@ -200,10 +212,14 @@ def locate(source: str, root: _Root) -> tuple[str | None, Path]:
     return ("classes", found[0]) if found else (None, folder)
 
 
-def find(source: str, root: _Root, site: str = "") -> Source:
-    """Lists and splits the data, and decodes none of it."""
+def find(
+    source: str, root: _Root, site: str = "", *, columns: Columns = USUAL, select: bool = False
+) -> Source:
+    """Lists and splits the data, and decodes none of it. See `listing.samples` for `select`."""
     layout, folder = locate(source, root)
+    if columns and source not in LAYOUTS:
+        raise ValueError(f"labels and columns are for a table of your own, and not for {source}")
     if layout is None:
         return standard.Published(source, folder.absolute())
-    target, samples = listing.samples(layout, folder, site)
+    target, samples = listing.samples(layout, folder, site, columns, select)
     return Datalist(folder.absolute(), target, splitting.split(samples, site), site)

@@ -6,10 +6,15 @@ from typing import NamedTuple
 from fastkl.data.walking import text
 
 TRAIN_NAMES = "train", "training"
-TEST_NAMES = "test", "testing", "val", "valid", "validation"
+VALIDATION_NAMES = "val", "valid", "validation"
+TEST_NAMES = "test", "testing", *VALIDATION_NAMES
 """In order of preference, where there are several."""
 IGNORE_INDEX = 255
 """The class number of a mask's ignored pixels."""
+UNKNOWN = -1
+"""The target of a finding that is blank or uncertain."""
+UNCERTAIN = "?"
+"""Stands before such a finding in a list."""
 
 
 class Sample(NamedTuple):
@@ -22,6 +27,10 @@ class Sample(NamedTuple):
     patient: str = ""
     split: str = ""
     """Empty unless a folder or a table gives it."""
+    findings: str = ""
+    """In place of a label, as in "Edema|?Mass"."""
+    validation: bool = False
+    """Whether a folder or a table sets it aside, in the training split, for choosing a model."""
 
     @property
     def name(self) -> str:

@@ -1,115 +1,160 @@
-"""Reads labels.csv as spreadsheets save it."""
+"""Finds a folder's tables of labels, and the images that their rows are about."""
 
-import csv
-import io
 import re
 import sys
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from fastkl.checks import abridged
-from fastkl.data import walking
+from fastkl.data import cells, formats, rows, walking
+from fastkl.data.columns import USUAL, Columns, Header
+from fastkl.data.rows import Row
 from fastkl.data.samples import TEST_NAMES, TRAIN_NAMES, Sample
 from fastkl.data.walking import folded, stem, text
 
-_HEADERS = {
-    "file": ("file", "filename", "filepath", "path", "image", "imagename", "imageid"),
-    "label": ("label", "labels", "class"),
-    "patient": ("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid"),
-    "split": ("split",),
-    "site": ("site",),
-}
-"""Without case, spaces and punctuation, and in order of preference."""
-_PADDING = " \0\u200b\ufeff"
-"""What exports and pasting leave around a cell, unseen."""
-_ERROR = r"#n/a|#[a-z/0]+[!?]"
-_REFORMATTED = r"\d([.,]\d+)?e\+\d\d|-?\d+[.,]0{1,2}"
-_MANGLED = {
-    "label": re.compile(_REFORMATTED),
-    "patient": re.compile(rf"{_REFORMATTED}|\d{{1,3}}([,. ']\d{{3}})+|{_ERROR}|#+"),
-}
-"""What a spreadsheet makes of an id: 1.23E+11, 17.0, 1,001 or #N/A. Several ids may become one."""
-_AS_TEXT = "Export the table again with that column as text, or write the ids as they were"
-
-
-class _LabelRow(NamedTuple):
-    """A column that the table lacks is empty."""
-
-    line: int
-    file: str
-    label: str = ""
-    patient: str = ""
-    split: str = ""
+Tables = dict[Path, Header]
+_Matches = Iterator[tuple[Row, Sample]]
+_PATIENTS_FOLDER = re.compile(r"(?:^|/)(patient[-_ ]?\d+)/", re.IGNORECASE)
+"""CheXpert names its patients only so."""
+_TEST_LIST = "test_list.txt"
+"""NIH's split: the names of the test images, a line for each."""
 
 
 def beside(images: Path) -> Path | None:
-    paths = [images.with_name(name) for name in walking.children(images.parent)]
-    return walking.named(paths, "labels.csv")
+    return walking.named(_entries(images.parent), "labels.csv")
 
 
-def is_missing(label: str) -> bool:
-    """Whether it is what spreadsheets and data frames write where there is no label."""
-    return bool(re.fullmatch(rf"n/?a|nan|-?inf|null|\?|{_ERROR}", folded(label)))
-
-
-def applied(samples: list[Sample], root: Path, images: Path, labelled: bool) -> list[Sample]:
-    """The samples in `images` that the table beside it lists, with what it says of them."""
+def applied(
+    samples: list[Sample], root: Path, images: Path, labelled: bool, columns: Columns = USUAL
+) -> list[Sample]:
+    """The samples in `images` that labels.csv beside it lists, with what it says of them."""
     table = beside(images)
     assert table
     walking.warn_of_other_folders(table.parent, images, walking.subfolder(table.parent, "masks"))
+    header, fault = columns.header(table, labelled)
+    if fault:
+        raise ValueError(fault)
+    return _listed(samples, root, images, {table: header}, columns)
+
+
+def own_tables(folder: Path, columns: Columns) -> Tables:
+    """Those of a data set in a layout of its own: one, or one for each split."""
+    files = [path for path in _entries(folder) if path.suffix.lower() == ".csv"]
+    if not files or _has_usual_layout(folder, columns):
+        return {}
+    headers = {file: columns.header(file) for file in files}
+    suited = {file: header for file, (header, fault) in headers.items() if not fault}
+    for names in (("labels",), TRAIN_NAMES + TEST_NAMES):
+        if chosen := {file: each for file, each in suited.items() if file.stem.lower() in names}:
+            return chosen
+    if len(suited) > 1:
+        names = abridged([file.name for file in suited])
+        raise ValueError(f"{folder} has the tables {names}: name the right one labels.csv")
+    header, fault = max(headers.values(), key=lambda each: len(each[0].roles))
+    if not suited and (columns or header.owner):
+        raise ValueError(fault)
+    return suited
+
+
+def in_own_layout(
+    root: Path, folder: Path, site: str, tables: Tables, columns: Columns
+) -> list[Sample]:
+    """The images anywhere below the folder that those tables list."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not read as images")
+        found = [Sample(path, site=site) for path in walking.images(folder, root)]
+    found = _listed(found, root, folder, tables, columns)
+    if "patient" not in dict(columns.headers):
+        start = len(walking.prefix(folder, root))
+        found = [_with_folders_patient(sample, start) for sample in found]
+    if (file := walking.named(_entries(folder), _TEST_LIST)) and not found[0].split:
+        tested = {line[0] for _, line in cells.rows(file, "\t")}
+        sides = ("test" if s.name.rpartition("/")[2] in tested else "train" for s in found)
+        found = [s._replace(split=side) for s, side in zip(found, sides, strict=True)]
+    return found
+
+
+def _has_usual_layout(folder: Path, columns: Columns) -> bool:
+    """labels.csv beside images, or unless columns are named, folders that look like classes."""
+    inner = walking.subfolder(folder, *TRAIN_NAMES)
+    for place in filter(None, (folder, inner)):
+        if (images := walking.subfolder(place, "images")) and beside(images):
+            return True
+    if columns:
+        return False
+    filled = [
+        child
+        for place in filter(None, (folder, inner))
+        for child in walking.folders(place)
+        if child.name.lower() not in TRAIN_NAMES + TEST_NAMES
+        and any(walking.is_image(str(path)) for path in _entries(child))
+    ]
+    return len(filled) > 1
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [folder / name for name in walking.children(folder)]
+
+
+def _with_folders_patient(sample: Sample, start: int) -> Sample:
+    if sample.patient or not (found := _PATIENTS_FOLDER.search(sample.image[start:])):
+        return sample
+    return sample._replace(patient=_patient(sample.site, found[1]))
+
+
+def _patient(site: str, cell: str) -> str:
+    """Each site numbers its own patients."""
+    patient = rows.patient_id(cell)
+    return sys.intern(f"{site}/{patient}" if site and patient else patient)
+
+
+def _listed(
+    samples: list[Sample], root: Path, images: Path, tables: Tables, columns: Columns
+) -> list[Sample]:
     listed: dict[str, Sample] = {}
-    spellings: dict[str, _LabelRow] = {}
-    rows = _rows(table, ("file", "label") if labelled else ("file",))
-    for row, sample in _matched(rows, samples, table, text(walking.prefix(images, root))):
-        # Each site numbers its own patients. The split goes by the number, whatever its width.
-        patient = re.sub(r"^0+(?=\d+$)", "", folded(row.patient))
-        if folded((other := spellings.setdefault(patient, row)).patient) != folded(row.patient):
-            raise ValueError(
-                f"{table}, line {row.line}: the patient {row.patient!r} is {other.patient!r} on "
-                f"line {other.line}, as if a spreadsheet had dropped zeros. {_AS_TEXT}"
+    for table, header in tables.items():
+        read = rows.read(table, header, asks="patient" not in dict(columns.headers))
+        match = _by_file if header.owner == "file" else _by_study
+        side = table.stem.lower() if len(tables) > 1 else ""
+        for row, sample in match(read, samples, table, root, images, header):
+            label, patient = sys.intern(row.label), _patient(sample.site, row.patient)
+            split = sys.intern(folded(row.split) or side)
+            first = listed.setdefault(
+                sample.image, sample._replace(label=label, patient=patient, split=split)
             )
-        patient = sys.intern(f"{sample.site}/{patient}" if sample.site and patient else patient)
-        label, split = sys.intern(row.label), sys.intern(folded(row.split))
-        first = listed.setdefault(
-            sample.image, sample._replace(label=label, patient=patient, split=split)
-        )
-        if (folded(first.label), first.patient, first.split) != (folded(label), patient, split):
-            raise ValueError(f"{table}, line {row.line}: an earlier row for {row.file} differs")
-    if not listed:
-        raise ValueError(f"{table} has no rows below its header")
+            if (folded(first.label), first.patient, first.split) != (folded(label), patient, split):
+                raise ValueError(
+                    f"{table}, line {row.line}: an earlier row for {row.owner} differs. Several "
+                    "findings go in one row, as in Edema|Mass"
+                )
     if unlisted := [sample.name for sample in samples if sample.image not in listed]:
-        warnings.warn(f"{abridged(unlisted)} are not in {table}, and left out", stacklevel=2)
-    sizes = Counter(folded(sample.label) for sample in listed.values())
-    if max(sizes.values()) >= 10 and (lone := [name for name, n in sizes.items() if n == 1]):
-        warnings.warn(f"{table}: only one row has {abridged(lone)}. Is it misspelt?", stacklevel=2)
+        names = " or ".join(map(str, tables))
+        warnings.warn(f"{abridged(unlisted)} are not in {names}, and left out", stacklevel=2)
     return list(listed.values())
 
 
-def _matched(
-    rows: Iterator[_LabelRow], samples: list[Sample], table: Path, prefix: str
-) -> Iterator[tuple[_LabelRow, Sample]]:
-    """A file's case may differ and its extension may be missing, if only one sample fits."""
+def _by_file(
+    read: Iterator[Row], samples: list[Sample], table: Path, root: Path, images: Path, _: Header
+) -> _Matches:
+    """If only one sample fits, a name may differ in case, and lack its extension or its folders."""
+    prefix = text(walking.prefix(images, root))
     exact = {sample.name.removeprefix(prefix): sample for sample in samples}
     loose: dict[str, list[Sample]] = defaultdict(list)
-    for row in rows:
-        file = row.file.replace("\\", "/").removeprefix("./")
+    for row in read:
+        file = row.owner.replace("\\", "/").removeprefix("./")
         if file in exact:
             yield row, exact[file]
             continue
         if not loose:
             for name, sample in exact.items():
-                for key in {folded(name), folded(stem(name))}:
+                last = "*/" + name.rpartition("/")[2]
+                for key in {*map(folded, (name, stem(name), last, stem(last)))}:
                     loose[key].append(sample)
-        like = loose.get(folded(file)) or loose.get(folded(file).removeprefix("images/"))
+        like = next(filter(None, map(loose.get, _readings(folded(file), images.name))), None)
         if not like:
-            numeric = file.isdigit() or _MANGLED["patient"].fullmatch(folded(file))
-            raise FileNotFoundError(
-                f"{table}, line {row.line}: {prefix} has no image {file!r}"
-                + (f". A spreadsheet may have changed it. {_AS_TEXT}" if numeric else "")
-            )
+            raise _absent(table, row, f"{prefix or images} has no image {file!r}")
         if len(like) > 1:
             raise ValueError(
                 f"{table}, line {row.line}: {file!r} may be {like[0].name} or {like[1].name}"
@@ -117,80 +162,48 @@ def _matched(
         yield row, like[0]
 
 
-def _rows(table: Path, needed: tuple[str, ...]) -> Iterator[_LabelRow]:
-    """Skips empty rows, and whatever stands above the header."""
-    try:
-        content = table.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f'{table} is not UTF-8: save it as "CSV UTF-8"') from error
-    for delimiter in ",;\t":
-        lines = _lines(table, content, delimiter)
-        for _, header in lines:
-            columns = _columns(table, header)
-            if columns.keys() >= set(needed):
-                return _body(table, lines, header, columns, needed)
-    raise ValueError(f"{table} needs a header row with the columns {' and '.join(needed)}")
+def _readings(file: str, folder: str) -> Iterator[str]:
+    """A path may begin above the folder of images, on the machine where it was written."""
+    yield file
+    parts = file.split("/")
+    if len(parts) == 1:
+        yield f"*/{file}"
+    for start in range(1, len(parts)):
+        if start < len(parts) - 1 or parts[start - 1] == folded(folder):
+            yield "/".join(parts[start:])
 
 
-def _lines(table: Path, content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, [cell.strip(_PADDING).strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{table}, line {line}: {error}") from error
-
-
-def _columns(table: Path, header: list[str]) -> dict[str, int]:
-    keys = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
-    columns = {}
-    for column, spellings in _HEADERS.items():
-        if found := next((key for key in spellings if key in keys), None):
-            columns[column] = keys.index(found)
-    for column, position in columns.items():
-        if "file" in columns and len(columns) > 1 and keys.count(keys[position]) > 1:
-            raise ValueError(f"{table} has two {column} columns")
-    return columns
-
-
-def _body(
+def _by_study(
+    read: Iterator[Row],
+    samples: list[Sample],
     table: Path,
-    lines: Iterator[tuple[int, list[str]]],
-    header: list[str],
-    columns: dict[str, int],
-    needed: tuple[str, ...],
-) -> Iterator[_LabelRow]:
-    if columns.pop("site", None) is not None:
-        warnings.warn(f"{table}: the site column is not read. Give each a folder", stacklevel=2)
-    if "label" not in needed:
-        columns.pop("label", None)
-    if "patient" not in columns and (like := [c for c in header if "patient" in c.casefold()]):
-        warnings.warn(
-            f"{table}: {like[0]!r} is not read. If it identifies patients, name it patient",
-            stacklevel=2,
-        )
-    width = max(position for position, cell in enumerate(header) if cell) + 1
-    for line, cells in lines:
-        if cells == header:
-            continue
-        if any(cells[max(width, len(header)) :]):
-            raise ValueError(f"{table}, line {line}: there are more cells than headers")
-        cells += [""] * width
-        found = {column: text(cells[position]) for column, position in columns.items()}
-        for column, cell in found.items():
-            if "\n" in cell:
-                raise ValueError(f"{table}, line {line}: a quote in the {column} is not closed")
-            if not cell:
-                raise ValueError(f"{table}, line {line}: the {column} is empty")
-            if column in _MANGLED and _MANGLED[column].fullmatch(folded(cell)):
-                raise ValueError(
-                    f"{table}, line {line}: the {column} {cell!r} looks like an id that a "
-                    f"spreadsheet has changed. {_AS_TEXT}"
-                )
-        split = folded(found.get("split", ""))
-        if split and split not in TRAIN_NAMES + TEST_NAMES:
-            raise ValueError(f"{table}, line {line}: the split is {split!r}, not train or test")
-        yield _LabelRow(line, **found)
+    root: Path,
+    images: Path,
+    header: Header,
+) -> _Matches:
+    """A study or a series is known by its UID in the DICOM files, or by its folder's name."""
+    role, start = str(header.owner), len(walking.prefix(images, root))
+    members: dict[str, list[Sample]] = defaultdict(list)
+    anonymous = set()
+    for sample in samples:
+        found = formats.read_header(root / sample.image)
+        for name in {getattr(found, role), *text(sample.image[start:]).split("/")[:-1]}:
+            members[folded(name)].append(sample)
+        if not found.patient:
+            anonymous.add(sample.image)
+    for row in read:
+        if not (own := members.get(folded(row.owner))):
+            raise _absent(table, row, f"no image in {images} is of the {role} {row.owner!r}")
+        if not row.patient and len(own) > 1 and own[0].image in anonymous:
+            name = header.names[header.roles[role]]
+            raise ValueError(
+                f"{table} needs a patient column, so that no {role} is in both train and test. "
+                f'If each patient has one, give --columns "patient={name}"'
+            )
+        yield from ((row, sample) for sample in own)
+
+
+def _absent(table: Path, row: Row, fault: str) -> FileNotFoundError:
+    if row.owner.isdigit() or cells.is_destroyed("patient", row.owner):
+        fault += f". A spreadsheet may have changed it. {cells.AS_TEXT}"
+    return FileNotFoundError(f"{table}, line {row.line}: {fault}")

@@ -3,20 +3,26 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from fastkl import extras
-from fastkl.data import survey
+from fastkl.data import survey, walking
+from fastkl.data.columns import USUAL, Columns
 from fastkl.data.imageset import Images
 from fastkl.data.options import LoadOptions
 from fastkl.data.reader import ImageReader
 from fastkl.data.samples import Sample, Splits
 
 
+@dataclass(frozen=True)
 class Target(ABC):
     """A kind of target: how a folder holds it, and how it becomes a tensor."""
+
+    columns: Columns = USUAL
+    """How its tables are read."""
 
     def is_in(self, folder: Path) -> bool:
         """Whether a site's folder shows this kind. One that shows none has classes."""
@@ -50,4 +56,7 @@ def named(layout: str) -> Target:
 
 
 def found_in(folder: Path) -> str:
+    """A class may be called masks, so a folder of that name alone shows nothing."""
+    if walking.subfolder(folder, "masks") and not walking.subfolder(folder, "images"):
+        return "classes"
     return next((layout for layout in names() if named(layout).is_in(folder)), "classes")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastkl.checks import abridged
-from fastkl.data import formats, table, walking
+from fastkl.data import cells, class_names, formats, table, walking
 from fastkl.data.options import LoadOptions
 from fastkl.data.samples import Sample, Splits, joined
 from fastkl.data.targets import Target
@@ -31,11 +31,13 @@ class Classes(Target):
         images = subfolder(folder, "images")
         if images and table.beside(images):
             found = [Sample(path, site=site) for path in walking.images(images, root)]
-            return table.applied(found, root, images, labelled=True)
-        if images and subfolder(folder, "masks"):
+            return table.applied(found, root, images, True, self.columns)
+        if images and (masks := subfolder(folder, "masks")) and _stems(images) & _stems(masks):
             raise ValueError(f'{folder} holds images and masks: its layout is "masks"')
         if images and site and len(walking.folders(folder)) == 1:
             raise FileNotFoundError(f"{images} needs labels.csv or masks beside it")
+        if self.columns.headers and not site:
+            raise FileNotFoundError(f"columns is for a table, and {folder} has no CSV file")
         return _in_class_folders(root, folder, site)
 
     def classes(self, listed: Splits, used: Splits, options: LoadOptions) -> list[str]:
@@ -45,10 +47,14 @@ class Classes(Target):
         for label, name in examples.items():
             if given and folded(label) not in known:
                 raise ValueError(f"the class {label!r} of {name} is not among {abridged(given)}")
-            if not given and table.is_missing(label) and label not in name.split("/"):
+            if not given and cells.is_missing(label) and label not in name.split("/"):
                 raise ValueError(
                     f"the label of {name} is {label!r}. Remove its row, or name it in classes"
                 )
+        if not given:
+            in_table = any(label not in name.split("/") for label, name in examples.items())
+            found = class_names.tally((sample.label, sample.name) for sample in joined(listed))
+            class_names.require_classes(*found, in_table)
         names, trained = list(given or sorted(known.values())), {s.label for s in listed["train"]}
         known_in_train, fault = {*map(folded, trained)}, ""
         if len(names) < 2:
@@ -77,6 +83,10 @@ class Classes(Target):
 
 
 TARGET = Classes()
+
+
+def _stems(folder: Path) -> set[str]:
+    return {walking.stem(name).removesuffix("_mask") for name in walking.children(folder)}
 
 
 def _in_class_folders(root: Path, folder: Path, site: str) -> list[Sample]:
