@@ -20,6 +20,7 @@ from fastkl.experiments import reproduce as reproducing
 from fastkl.experiments import runner
 from fastkl.storage import files
 from fastkl.training import train as training
+from fastkl.training import validation
 from fastkl.training.baselines import FOLDER, planned
 from fastkl.training.config import Config, read_toml
 from fastkl.training.evaluation import Comparison, Evaluation
@@ -90,7 +91,7 @@ def train(
     """Train one model, here or under torchrun. The same command resumes it."""
     with as_messages(RESUME):
         settings = read_toml(file) if file else {}
-        config, folder = find_run(settings | _given(flags), str(file or "the settings"), out)
+        config, folder = _run_for(settings | _given(flags), str(file or "the settings"), out)
         if with_baselines and (config.is_baseline or launched_with_peers()):
             raise ValueError("--baselines is for a joint run, in a command without torchrun")
         if with_baselines and folder.finished and folder.outcomes() is None:
@@ -111,6 +112,7 @@ def train(
             _train(its_config, its_folder, f"{name}: ")
             if its_folder.read("result.json").get("diverged"):
                 raise DivergenceError(f"training in {its_folder.path} diverged: lower lr")
+        tables.show_choice(result)
         if evaluation := Evaluation.of_run(folder):
             tables.show_scores(evaluation, by_site=config.data == "sites")
             tables.show_comparison(Comparison(folder, evaluation))
@@ -118,6 +120,16 @@ def train(
         if with_baselines and config.privacy != "none":
             typer.echo(f"The models in {folder.path / FOLDER} are not private.")
         typer.echo(f"Saved {folder.path}")
+
+
+def _run_for(settings: dict[str, Any], origin: str, out: Path | None) -> tuple[Config, RunFolder]:
+    """A new run selects if its data has a validation split. One that exists goes on as it began."""
+    config, folder = find_run(settings, origin, out)
+    if "select" in settings or config.privacy != "none" or config.validation:
+        return config, folder
+    if folder.config().select if folder.exists else validation.is_given(config):
+        return find_run(settings | {"select": True}, origin, out)
+    return config, folder
 
 
 def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -13,6 +13,7 @@ from fastkl.training.baselines import FOLDER
 from fastkl.training.evaluation import MOST_SITES, Comparison, Evaluation
 
 _MOST_DRAWN = 200
+_CALIBRATION = "Calibration: on the diagonal, a probability can be taken at its word"
 
 
 class Picture(NamedTuple):
@@ -29,6 +30,7 @@ class RunDetails(NamedTuple):
     seed: int
     diverged: bool
     guarantee: str | None
+    selected: dict[str, Any] | None
     comparison: Comparison | None
     pictures: list[Picture]
 
@@ -61,12 +63,14 @@ def _runs(table: ResultTable) -> Iterator[RunDetails]:
             pictures = [
                 Picture("ROC curves", diagnostics.roc(joint)),
                 Picture("Confusion matrix", matrix),
+                Picture(_CALIBRATION, diagnostics.calibration(joint)),
             ]
         yield RunDetails(
             name,
             run.config.seed,
             bool(run.result.get("diverged")),
             run.result.get("guarantee"),
+            run.result.get("selected"),
             comparison,
             [picture for picture in pictures if picture.png],
         )
@@ -102,6 +106,8 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
         if all(counts) and counts not in drawn:
             drawn.append(counts)
             caption = "Labels per client, in the first run" + (f" of: {row}" if table.scale else "")
+            if score == "auc":
+                caption += ". An image counts for its rarest finding"
             yield Picture(caption, figures.label_distribution(partition))
         configs = [run.config for run in firsts.values() if not run.config.is_baseline]
         if run.folder.member is not None and len(counts) == 1:  # One site's view has no graph.

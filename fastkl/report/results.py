@@ -18,7 +18,7 @@ from fastkl.training.config import EXECUTION_SETTINGS, Config, for_private_runs,
 from fastkl.training.folder import RunFolder
 from fastkl.training.metrics import Metric
 
-SCORES = "balanced_accuracy", "accuracy", "dice", "iou"
+SCORES = "balanced_accuracy", "accuracy", "dice", "iou", "auc"
 METRICS = metrics.METRICS | {
     "epsilon": Metric("ε of the whole run, from the accountant", 2),
     "disparity_before": Metric("Moment disparity (eq. 42) before alignment", 3),

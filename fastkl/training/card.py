@@ -9,7 +9,7 @@ from fastkl.storage import files
 from fastkl.training.normalisation import Normalisation
 from fastkl.training.task import TASKS, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = "fastkl"
 NO_SITE = ""
 """In a coordinator's model, stands for an alignment that holds only the common target."""
@@ -33,6 +33,7 @@ class ModelCard(NamedTuple):
         task, normalisation = self.task, self.task.normalisation
         content = self._asdict() | {"format": FORMAT_VERSION, "reader": self.reader.to_dict()}
         content["task"] = {"kind": task.kind, "classes": task.classes, **vars(normalisation)}
+        content["task"]["thresholds"] = task.thresholds
         inputs = f"{normalisation}, as {list(normalisation.input_shape(self.reader.shape))}"
         return {"model": self.model, "inputs": inputs, KEY: json.dumps(content)}
 
@@ -42,6 +43,8 @@ class ModelCard(NamedTuple):
         files.require_format(source, content, FORMAT_VERSION)
         task = content["task"]
         normalisation = Normalisation(tuple(task["mean"]), tuple(task["std"]))
-        content["task"] = TASKS[task["kind"]](tuple(task["classes"]), normalisation)
+        content["task"] = TASKS[task["kind"]](
+            tuple(task["classes"]), normalisation, thresholds=tuple(task.get("thresholds", ()))
+        )
         content["reader"] = ImageReader.from_dict(content["reader"])
         return cls(*(content[name] for name in cls._fields))

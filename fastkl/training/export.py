@@ -71,6 +71,8 @@ def _serialised(predictor: Predictor, example: Tensor) -> bytes:
     program.model.metadata_props.update(
         {"classes": json.dumps(predictor.classes), card.KEY: predictor.card.notes()[card.KEY]}
     )
+    if predictor.thresholds:
+        program.model.metadata_props["thresholds"] = json.dumps(predictor.thresholds)
     return bytes(program.model_proto.SerializeToString())
 
 

@@ -16,7 +16,7 @@ from fastkl.federated.methods import Method
 from fastkl.training import methods, networks, schedule, scoring, server_optimizers
 from fastkl.training.batches import DeviceDataset, DeviceImages
 from fastkl.training.config import Config
-from fastkl.training.job import Job, TrainingResult
+from fastkl.training.job import Job, TrainingResult, weighs_after_clipping
 from fastkl.training.normalisation import Normalisation
 from fastkl.training.sites import ClientDataset
 from fastkl.training.streaming import HostImages
@@ -100,10 +100,15 @@ class FederatedTraining:
     def save(self) -> None:
         """The federation saves every round."""
 
+    def current(self) -> TrainingResult:
+        """The model as it stands, with its alignments."""
+        found = self._federation.evaluate(lambda _, model: _alignment_of(model))
+        return TrainingResult(self._federation.model, {}, _alignments(found))
+
     def finish(self) -> TrainingResult:
         federation, summary = self._federation, self._summary()
         found = federation.evaluate(
-            lambda client, model: _alignment_of(self._sites.test[client], model)
+            lambda client, model: _alignment_of(model, self._sites.test[client])
         )
         seen = {client: each for client, each in found.items() if "before" in each}
         if seen:
@@ -111,13 +116,8 @@ class FederatedTraining:
             for when in ("before", "after"):
                 moments = [federated.Moments(*each[when]) for each in seen.values()]
                 summary[f"disparity_{when}"] = federated.disparity(moments, sizes).total
-        alignments: dict[int, nn.Module] = {}
-        for client, each in found.items():
-            if each["alignment"]:
-                alignments[client] = federated.Alignment(len(each["alignment"]["start"]))
-                alignments[client].load_state_dict(each["alignment"])
         federation.close()
-        return TrainingResult(federation.model, summary, alignments)
+        return TrainingResult(federation.model, summary, _alignments(found))
 
     def _figures(self) -> dict[str, Any]:
         guarantee = self._federation.guarantee
@@ -145,9 +145,9 @@ def _datasets(job: Job) -> list[DeviceDataset]:
 
 
 def _class_weights(job: Job) -> list[float] | federated.Balanced | None:
-    """Those that follow clipping. A mask's stay in the loss, where they turn the gradient."""
+    """Those that follow clipping."""
     config = job.config
-    if not config.clips_samples or job.task.has_masks:
+    if not weighs_after_clipping(config, job.task):
         return None
     if config.balances:
         return federated.Balanced(job.task.outputs)
@@ -173,13 +173,22 @@ def _lr(job: Job) -> float | Callable[[int], float]:
     return lambda round: job.lr * schedule.lr_factor(round, rounds, methods.FINE_TUNING_WARMUP)
 
 
-def _alignment_of(test: ClientDataset, model: nn.Module) -> dict[str, Any]:
+def _alignments(found: dict[int, dict[str, Any]]) -> dict[int, nn.Module]:
+    alignments: dict[int, nn.Module] = {}
+    for client, each in found.items():
+        if each["alignment"]:
+            alignments[client] = federated.Alignment(len(each["alignment"]["start"]))
+            alignments[client].load_state_dict(each["alignment"])
+    return alignments
+
+
+def _alignment_of(model: nn.Module, test: ClientDataset | None = None) -> dict[str, Any]:
     """A client's alignment, and its test images' moments before and after it."""
     first = next(model.children(), None)
     if not isinstance(first, federated.Alignment):
         return {"alignment": {}}
     found: dict[str, Any] = {"alignment": dict(first.state_dict())}
-    if len(test):
+    if test is not None and len(test):
         count = min(500, _VALUES_AT_ONCE // math.prod(test.images.shape) + 1)
         images = test[:count][0].to(first.start.device)
         found["before"] = federated.Moments.of(images).stacked()

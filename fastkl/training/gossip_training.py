@@ -166,6 +166,10 @@ class GossipTraining:
         for checkpoints in self._checkpoints:
             checkpoints.save()
 
+    def current(self) -> TrainingResult:
+        """The clients' average as it stands."""
+        return TrainingResult(self._averaged(), {}, {})
+
     def finish(self) -> TrainingResult:
         model, first = self._averaged(), self._optimizers[0]
         size = sum(param.numel() for param in model.parameters() if param.requires_grad)

@@ -48,6 +48,8 @@ class Job:
         transforms = Transforms(config.transforms) if config.transforms else None
         prepared = load()
         name, parts = config.model or prepared.task.default_model, _parts(config, prepared)
+        if config.label_aware and prepared.task.has_findings:
+            raise ValueError("label_aware needs one class for each image, and these have findings")
         task = replace(prepared.task, class_weights=_class_weights(config, prepared, parts, device))
         footprint.require_room(config, name, task, prepared.shape, len(parts), device.type == "cpu")
         if transforms is not None and parts:
@@ -131,15 +133,32 @@ def _class_weights(
         raise ValueError(f"class_weights has {len(weights)} numbers, for the classes {classes}")
     if weights == "balanced" and prepared.task.has_masks:
         raise ValueError(f"for masks, class_weights needs a number for each of {classes}")
+    if prepared.task.has_findings and config.clips_samples and config.balances:
+        if weights == "auto":
+            return None
+        raise ValueError("under privacy, findings can't be balanced: give class_weights as numbers")
     # Clipping would cancel an image's weight, so the Federation applies it afterwards.
-    if weights in (None, "equal") or (config.clips_samples and not prepared.task.has_masks):
+    if weights in (None, "equal") or weighs_after_clipping(config, prepared.task):
         return None
     if config.balances:
         if prepared.task.has_masks:
             return None
-        counts = np.bincount(prepared.groups[np.concatenate(parts)], minlength=len(classes))
-        weights = (counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)).tolist()
+        weights = _balanced(prepared, np.concatenate(parts)).tolist()
     return torch.tensor(weights, dtype=torch.float32, device=device)
+
+
+def weighs_after_clipping(config: Config, task: Task) -> bool:
+    """The weights of a mask's classes and of findings stay in the loss, and turn the gradient."""
+    return config.clips_samples and not task.has_masks and not task.has_findings
+
+
+def _balanced(prepared: Sites, samples: np.ndarray) -> np.ndarray:
+    """A finding's weight is that of the images that have it, beside those that lack it."""
+    if prepared.task.has_findings:
+        rows = np.asarray(prepared.train[0].images.labels)[samples]
+        return (rows == 0).sum(0).clip(min=1) / (rows == 1).sum(0).clip(min=1)
+    counts = np.bincount(prepared.groups[samples], minlength=len(prepared.task.classes))
+    return counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastkl.data.samples import UNKNOWN
 from fastkl.training.task import Outcomes
 
 RESAMPLES = 1000
@@ -31,6 +32,7 @@ METRICS = {
     "iou": Metric("IoU", 3),
     "sensitivity": Metric("Sensitivity (%)", 1),
     "specificity": Metric("Specificity (%)", 1),
+    "precision": Metric("Precision (%)", 1),
 }
 
 
@@ -57,7 +59,7 @@ class Scores(NamedTuple):
     class_images: list[int]
     """How many of the images have each class."""
     confusion: list[list[int]] | None
-    """A row for each true class. Masks have none."""
+    """A row for each true class. Masks and findings have none."""
 
     def missed(self, classes: Sequence[str]) -> list[str]:
         """The classes that are there, and are never found."""
@@ -76,7 +78,13 @@ class Scores(NamedTuple):
 
 def headline(outcomes: Outcomes) -> str:
     """The one score to look at. Accuracy would flatter a model that misses a rare class."""
+    if has_findings(outcomes):
+        return "auc"
     return "balanced_accuracy" if "logits" in outcomes else "dice"
+
+
+def has_findings(outcomes: Outcomes) -> bool:
+    return "targets" in outcomes and outcomes["targets"].dim() == 2
 
 
 def count(outcomes: Outcomes) -> int:
@@ -109,7 +117,7 @@ def scores(outcomes: Outcomes) -> Scores:
         for weights in _resamples(outcomes)
     ]
     if "logits" in outcomes:
-        confusion, auc = _from_scikit_learn(outcomes)
+        confusion, auc = _confusion(outcomes), _auc(outcomes, ones)
         overall["auc"], by_class["auc"] = auc.nanmean(1), auc
         for its_overall, its_by_class, its_auc in resampled:
             its_overall["auc"], its_by_class["auc"] = its_auc.nanmean(1), its_auc
@@ -135,26 +143,37 @@ def headline_score(outcomes: Outcomes, minus: Outcomes | None = None) -> Estimat
 
 def mean_auc(outcomes: Outcomes) -> float:
     """Over the classes, each against the rest."""
-    return float(_from_scikit_learn(outcomes)[1].nanmean())
+    return float(_auc(outcomes, _once(outcomes)).nanmean())
 
 
 def probabilities(outcomes: Outcomes) -> Tensor:
     """In float64, where confident predictions do not round to a tie. NaN ranks last."""
-    return outcomes["logits"].double().softmax(1).nan_to_num()
+    logits = outcomes["logits"].double()
+    return (logits.sigmoid() if has_findings(outcomes) else logits.softmax(1)).nan_to_num()
 
 
-def _from_scikit_learn(outcomes: Outcomes) -> tuple[list[list[int]], Tensor]:
-    """The confusion matrix, and each class's AUC against the rest."""
-    from sklearn.metrics import confusion_matrix, roc_auc_score
+def truth(outcomes: Outcomes) -> Tensor:
+    """For each image and class: 1, 0, or UNKNOWN."""
+    return _by_column(outcomes["targets"], outcomes)
 
-    targets, found = outcomes["targets"].numpy(), probabilities(outcomes).numpy()
-    classes = range(found.shape[1])
-    confusion = confusion_matrix(targets, outcomes["logits"].argmax(1).numpy(), labels=classes)
-    auc = [
-        roc_auc_score(targets == k, found[:, k]) if 0 < total < len(targets) else math.nan
-        for k, total in enumerate(confusion.sum(1))
-    ]
-    return confusion.tolist(), torch.tensor([auc], dtype=torch.float64)
+
+def _by_column(classes: Tensor, outcomes: Outcomes) -> Tensor:
+    if has_findings(outcomes):
+        return classes.long()
+    return (classes[:, None] == torch.arange(outcomes["logits"].shape[1])).long()
+
+
+def _decisions(outcomes: Outcomes) -> Tensor:
+    """They are kept only where thresholds were chosen."""
+    logits = outcomes["logits"]
+    return outcomes.get("decisions", logits > 0 if has_findings(outcomes) else logits.argmax(1))
+
+
+def _confusion(outcomes: Outcomes) -> list[list[int]] | None:
+    if has_findings(outcomes):
+        return None
+    _, true, predicted = _counts(outcomes)
+    return (true.T @ predicted).long().tolist()
 
 
 # A call to scikit-learn for each resample, site and class would take minutes. So these take a row
@@ -162,6 +181,8 @@ def _from_scikit_learn(outcomes: Outcomes) -> tuple[list[list[int]], Tensor]:
 
 
 def _overall(outcomes: Outcomes, weights: Tensor) -> dict[str, Tensor]:
+    if has_findings(outcomes):
+        return {"auc": _auc(outcomes, weights).nanmean(1)}
     hits, true, predicted = _counts(outcomes)
     shares = weights / weights.sum(1, keepdim=True)
     if "logits" in outcomes:
@@ -180,9 +201,12 @@ def _overall(outcomes: Outcomes, weights: Tensor) -> dict[str, Tensor]:
 def _by_class(outcomes: Outcomes, weights: Tensor) -> dict[str, Tensor]:
     hits, true, predicted = (weights @ each for each in _counts(outcomes))
     others = true.sum(1, keepdim=True) - true
+    if has_findings(outcomes):
+        others = weights @ (truth(outcomes) == 0).double()
     found = {
         "sensitivity": 100 * hits / true,
         "specificity": 100 * (others - predicted + hits) / others,
+        "precision": 100 * hits / predicted,
     }
     return found if "logits" in outcomes else {"dice": 2 * hits / (true + predicted), **found}
 
@@ -192,13 +216,15 @@ def _auc(outcomes: Outcomes, weights: Tensor) -> Tensor:
     if "logits" not in outcomes:
         return weights.new_empty(0)
     by_image, columns = weights.T.contiguous(), []
-    for number, found in enumerate(probabilities(outcomes).T.contiguous()):
-        own = outcomes["targets"] == number
+    for found, state in zip(probabilities(outcomes).T.contiguous(), truth(outcomes).T, strict=True):
+        own = state == 1
         levels, places = found[own].unique(return_inverse=True)
         # Bin 2i + 1 holds the images that tie with level i, and bin 2i those just below it.
         bins = torch.searchsorted(levels, found) + torch.searchsorted(levels, found, right=True)
-        others = by_image.new_zeros(2 * len(levels) + 1, len(weights)).index_add_(0, bins, by_image)
-        others.index_add_(0, 2 * places + 1, by_image[own], alpha=-1)
+        # A last bin, which is dropped, takes all but the images that lack the class.
+        bins[state != 0] = 2 * len(levels) + 1
+        others = by_image.new_zeros(2 * len(levels) + 2, len(weights))
+        others = others.index_add_(0, bins, by_image)[:-1]
         below = (others.cumsum(0) - others / 2)[2 * places + 1]
         columns.append((by_image[own] * below).sum(0) / (by_image[own].sum(0) * others.sum(0)))
     return torch.stack(columns, 1)
@@ -208,11 +234,9 @@ def _counts(outcomes: Outcomes) -> tuple[Tensor, Tensor, Tensor]:
     """For each image and class: the hits, what is true, and what is predicted."""
     if "logits" not in outcomes:
         return outcomes["hits"].double(), outcomes["true"].double(), outcomes["predicted"].double()
-    logits = outcomes["logits"]
-    true, predicted = (
-        (each[:, None] == torch.arange(logits.shape[1])).double()
-        for each in (outcomes["targets"], logits.argmax(1))
-    )
+    state = truth(outcomes)
+    true = (state == 1).double()
+    predicted = (_by_column(_decisions(outcomes), outcomes) * (state != UNKNOWN)).double()
     return true * predicted, true, predicted
 
 
@@ -224,7 +248,9 @@ def _resamples(outcomes: Outcomes) -> Iterator[Tensor]:
     """Within each class, since a resample that lacked a rare one would measure something else."""
     units = outcomes.get("patients", torch.arange(count(outcomes))).numpy()
     _, firsts, owners = np.unique(units, return_index=True, return_inverse=True)
-    classes = outcomes["targets"].numpy()[firsts] if "targets" in outcomes else 0 * firsts
+    classes = 0 * firsts
+    if "targets" in outcomes and not has_findings(outcomes):
+        classes = outcomes["targets"].numpy()[firsts]
     strata = [np.flatnonzero(classes == number) for number in np.unique(classes)]
     rng, at_once = np.random.default_rng(0), max(1, _WEIGHTS_AT_ONCE // len(owners))
     for first in range(0, RESAMPLES, at_once):

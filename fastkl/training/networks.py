@@ -16,6 +16,7 @@ from fastkl.models import pretrained
 from fastkl.models.large import RESNET_DEPTHS
 from fastkl.training.normalisation import Normalisation
 from fastkl.training.task import Task
+from fastkl.training.warm_start import FinishedModel
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 BUILT_IN: dict[str, Factory] = {
@@ -89,8 +90,14 @@ def build(
     head_only: bool = False,
 ) -> nn.Module:
     """A trial pass checks that the model suits the data."""
-    if isinstance(weights, str) and not Path(weights).is_file():
-        raise FileNotFoundError(f"there is no file of weights {weights}")
+    earlier = None
+    if isinstance(weights, str):
+        file = Path(weights, "model.safetensors") if Path(weights).is_dir() else Path(weights)
+        if not file.is_file():
+            raise FileNotFoundError(f"there is no file of weights {file}")
+        earlier = FinishedModel.at(file, str(name), task)
+        # timm can't find its encoder among a U-Net's weights.
+        weights = False if earlier and earlier.card.task.has_masks else str(file)
     make = factory(name, task, weights=weights, head_only=head_only)
     shape = task.normalisation.input_shape(image_shape)
     with torch.random.fork_rng(devices=[]):
@@ -98,6 +105,8 @@ def build(
         try:
             with _fetching(name, weights) if weights else contextlib.nullcontext():
                 model = make(shape, task.outputs)
+            if earlier:
+                earlier.load_into(model, task)
             with torch.no_grad():
                 found = tuple(model.eval()(torch.zeros(2, *shape)).shape)
         except (TypeError, RuntimeError, AttributeError, AssertionError) as error:

@@ -9,7 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from fastkl import data
 from fastkl.storage import files
-from fastkl.training.csv_text import as_csv
+from fastkl.training.csv_text import as_csv, as_path
 from fastkl.training.predictor import Predictor
 
 _COLUMNS = "file", "prediction"
@@ -30,7 +30,7 @@ def write_table(predictor: Predictor, images: Path, out: Path) -> int:
     require_replaceable(out, ",".join(_COLUMNS), "predictions")
     classes = [f"{name} probability" if name in _COLUMNS else name for name in predictor.classes]
     rows = [
-        [each.file, each.label, *each.probabilities.tolist()]
+        [as_path(each.file), each.label, *each.probabilities.tolist()]
         for each in predictor.predict(images)
         if each.probabilities is not None
     ]

@@ -27,7 +27,8 @@ class Prediction(NamedTuple):
 
     Attributes:
         file: The file's path below the folder that was given.
-        label: The most probable class's name, or None from a segmentation model.
+        label: The predicted class's name, or None from a segmentation model. Findings are joined
+            by `|`, and it is empty if there are none.
         probabilities: One for each of the predictor's `classes`, or None from a segmentation model.
         mask: Each pixel's class number, as uint8 at the image's own `[H, W]`, or None from a
             classifier.
@@ -52,6 +53,9 @@ class Predictor(nn.Module):
 
     Attributes:
         classes: The classes' names, in the order of their numbers.
+        thresholds: Each class's, if validation images chose them. A finding is predicted above its
+            own, or else above 0.5. Of classes that exclude each other, the prediction is the one
+            whose probability is the largest multiple of its threshold, or else the most probable.
         reader: How files become pixels. Pass it to `fastkl.data.load`, with `classes`.
         network: The trained network.
         sites: The training sites that have an alignment. Most methods have none.
@@ -70,6 +74,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.card, self.network, self.alignment = card, network, alignment
         self.classes, self.reader = list(card.task.classes), card.reader
+        self.thresholds = list(card.task.thresholds)
         self.sites = [site for site in alignments if site != NO_SITE]
         self._alignments = dict(alignments)
         device = next(network.parameters()).device
@@ -108,7 +113,7 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
-        """Gives each class's probability.
+        """Gives each class's probability. Those of findings need not add up to 1.
 
         Args:
             images: As for `forward`.
@@ -139,8 +144,10 @@ class Predictor(nn.Module):
                 logits = _resized(logits[None], self.reader.original_size(file)[::-1])
                 yield Prediction(name, None, None, task.predict(logits)[0, 0].byte().cpu())
             else:
-                found = task.probabilities(logits[None])[0].cpu()
-                yield Prediction(name, self.classes[int(logits.argmax())], found, None)
+                found, chosen = task.probabilities(logits[None])[0], task.predict(logits[None])[0]
+                numbers = (chosen.nonzero() if task.has_findings else chosen).flatten().tolist()
+                label = "|".join(self.classes[number] for number in numbers)
+                yield Prediction(name, label, found.cpu(), None)
 
     def at_site(self, site: str) -> "Predictor":
         """Gives the model as one of its training sites used it.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastkl.data import IGNORE_INDEX
+from fastkl.data.samples import UNKNOWN
 from fastkl.training.normalisation import Normalisation
 
 _AREA_GROUPS = 8
@@ -26,12 +27,15 @@ class Task(ABC):
     kind: ClassVar[str]
     default_model: ClassVar[str]
     has_masks: ClassVar[bool]
+    has_findings: ClassVar[bool] = False
     target_dtype: ClassVar[torch.dtype] = torch.int64
     classes: tuple[str, ...]
     normalisation: Normalisation = field(default_factory=Normalisation)
     class_weights: Tensor | None = field(default=None, compare=False)
     """On the model's device. A loss is a plain mean of weighted terms: torch's own divides by the
     batch's weights, which would cancel them at a site that has one class."""
+    thresholds: tuple[float, ...] = ()
+    """A probability for each class, if they were chosen on validation images."""
 
     @property
     def outputs(self) -> int:
@@ -45,7 +49,7 @@ class Task(ABC):
 
     @abstractmethod
     def groups(self, measures: np.ndarray, train_measures: np.ndarray) -> np.ndarray:
-        """Each sample's group, from its class number or its mask's marked area."""
+        """Each sample's group, from its class number, its findings or its mask's marked area."""
 
     @abstractmethod
     def output_shape(self, image_shape: Sequence[int]) -> tuple[int, ...]:
@@ -104,10 +108,45 @@ class Classification(Task):
         return self._cross_entropy(logits, targets).mean()
 
     def predict(self, logits: Tensor) -> Tensor:
-        return logits.argmax(1)
+        if not self.thresholds:
+            return logits > 0 if self.has_findings else logits.argmax(1)
+        probabilities = self.probabilities(logits.double())
+        return decided(probabilities, self.thresholds, exclusive=not self.has_findings)
 
     def outcomes(self, logits: Tensor, targets: Tensor) -> Outcomes:
-        return {"logits": logits.float(), "targets": targets}
+        found = {"logits": logits.float(), "targets": targets.long()}
+        return found | {"decisions": self.predict(logits)} if self.thresholds else found
+
+
+@dataclass(frozen=True)
+class Findings(Classification):
+    """Any number of the classes for each image. One that is not known counts nowhere."""
+
+    kind = "findings"
+    has_findings = True
+    target_dtype = torch.float32
+
+    @property
+    def group_names(self) -> list[str]:
+        return [*self.classes, "(none)"]
+
+    def groups(self, measures: np.ndarray, train_measures: np.ndarray) -> np.ndarray:
+        """An image goes by its rarest finding."""
+        counts = np.where(measures == 1, (train_measures == 1).sum(0), np.inf)
+        return np.where((measures == 1).any(1), counts.argmin(1), self.outputs)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """It is divided by all the entries, so that an image's term depends on no other image."""
+        weights = (targets != UNKNOWN).float()
+        if self.class_weights is not None:
+            weights = torch.where(targets == 1, self.class_weights, weights)
+        losses = F.binary_cross_entropy_with_logits(
+            logits.float(), targets.clamp(min=0), reduction="none"
+        )
+        return (weights * losses).mean()
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
 
 
 @dataclass(frozen=True)
@@ -185,7 +224,13 @@ class BinarySegmentation(Segmentation):
         return torch.cat([-logits, logits], 1).sigmoid()
 
 
-TASKS = {task.kind: task for task in (Classification, Segmentation, BinarySegmentation)}
+TASKS = {task.kind: task for task in (Classification, Findings, Segmentation, BinarySegmentation)}
+
+
+def decided(probabilities: Tensor, thresholds: Sequence[float], exclusive: bool) -> Tensor:
+    """The classes above their thresholds, or the one that is the largest multiple of its own."""
+    ratios = probabilities / probabilities.new_tensor(thresholds)
+    return ratios.argmax(1) if exclusive else ratios > 1
 
 
 def _soft_dice(predicted: Tensor, truth: Tensor) -> Tensor:

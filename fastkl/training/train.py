@@ -19,6 +19,7 @@ from fastkl.training.federated_training import FederatedTraining
 from fastkl.training.folder import ALIGNMENTS, MODEL, RunFolder
 from fastkl.training.gossip_training import GossipTraining
 from fastkl.training.job import Job, Training, TrainingResult, rank
+from fastkl.training.selection import Selection
 from fastkl.training.task import Outcomes
 
 logger = logging.getLogger(__name__)
@@ -49,10 +50,11 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
     if rank() == 0:
         claim = folder.claimed(config, job.sites.description(), job.sites.fingerprint)
     with claim:
-        training: Training = (FederatedTraining if config.federated else GossipTraining)(
+        training = (FederatedTraining if config.federated else GossipTraining)(
             job, folder.checkpoints
         )
-        complete(_with_affordable_evaluations(job), training, folder, watch, writes=rank() == 0)
+        current = training.current if config.select else None
+        complete(_with_affordable_evaluations(job), training, folder, watch, rank() == 0, current)
         if rank() == 0:
             discard_checkpoints(config, folder)
 
@@ -68,15 +70,28 @@ def _with_affordable_evaluations(job: Job) -> Job:
 
 
 def complete(
-    job: Job, training: Training, folder: RunFolder, watch: ProgressCallback, writes: bool = True
+    job: Job,
+    training: Training,
+    folder: RunFolder,
+    watch: ProgressCallback,
+    writes: bool = True,
+    current: Callable[[], TrainingResult] | None = None,
 ) -> None:
-    """Takes the steps that are left, and if this process `writes`, leaves the folder finished."""
+    """Takes the steps that are left, and if this process `writes`, leaves the folder finished.
+
+    `current` gives the checkpoints to choose among. A study's sites have none: they all keep the
+    last, since to agree on another they would have to send their validation scores.
+    """
     logger.info("%s starts at step %d of %d", folder.path, training.done, training.steps)
     seconds = folder.clock(training.done)
+    selection = Selection.of(job, folder) if writes else None
 
     def evaluate() -> tuple[dict[str, Any], list[Outcomes]]:
         figures, outcomes = training.evaluate()
         line = {"step": training.done, **figures, **scoring.summary(outcomes)}
+        # Every process takes part in an average.
+        if current and (candidate := current()) and selection:
+            line |= selection.consider(training.done, candidate)
         line["seconds"] = seconds()
         if writes:
             folder.record(line)
@@ -91,9 +106,17 @@ def complete(
         else:
             watch(training.done, training.steps, None)
     (line, outcomes), result = evaluate(), training.finish()
+    if selection and not _has_diverged(line, metrics.joined(outcomes), result):
+        result, task, outcomes = selection.chosen(result)
+        job, line = replace(job, task=task), line | scoring.summary(outcomes)
     if writes:
         labelled = scoring.labelled(outcomes, job.sites.test_patients)
         write_results(job, folder, line, labelled, result)
+
+
+def _has_diverged(line: dict[str, Any], outcomes: Outcomes, result: TrainingResult) -> bool:
+    finite = "finite" not in outcomes or bool(outcomes["finite"].all())
+    return result.summary["diverged"] or not finite or (line.get("loss") or 0) > _HOPELESS_LOSS
 
 
 def is_evaluated(config: Config, done: int, steps: int) -> bool:
@@ -121,8 +144,8 @@ def write_results(
 ) -> None:
     """A member of a study may have no outcomes, and a coordinator has no test images."""
     summary, scored = line | result.summary, bool(metrics.count(outcomes))
-    finite = "finite" not in outcomes or bool(outcomes.pop("finite").all())
-    summary["diverged"] |= not finite or (line.get("loss") or 0) > _HOPELESS_LOSS
+    summary["diverged"] = _has_diverged(line, outcomes, result)
+    outcomes.pop("finite", None)
     if scored and not job.task.has_masks:
         summary["auc"] = metrics.mean_auc(outcomes)
     if "guarantee" in summary and job.sites.reader.window_inferred:
@@ -130,7 +153,7 @@ def write_results(
     aligned_sites = list(job.sites.names) if job.parts else [NO_SITE]
     card = ModelCard(
         job.model_name,
-        job.sites.task,
+        job.task,
         job.sites.reader,
         aligned_sites if result.alignments else [],
         job.config.method,
