@@ -16,6 +16,7 @@ _COMMONEST = 100
 """So many labels are compared with all the others."""
 _IDLE = re.compile(r"[\u0300-\u036f _\";:!?]|(?<!\d)[.,]|[.,](?!\d)|(?<=[^\W\d])-(?=\w)|\b0+(?=\d)")
 """Accents, and punctuation and zeros that say nothing. Signs and decimal points do."""
+_MARKUP = re.compile(r"</?[a-z]+>|&nbsp;|\*\*|\x1b\[[\d;]*m")
 _CODE = re.compile(r"\d+[a-z]?|\b(?:[ivx]+[a-d]?|[a-z])\b|[-+<>=≤≥*]")
 _PREFIXES = (
     *("a", "ab", "ad", "an", "un", "in", "im", "ir", "non", "dys", "fe", "pre", "post", "bi"),
@@ -59,7 +60,8 @@ def resemble(one: str, other: str, rare: bool = True) -> bool:
 
 
 def _plain(name: str) -> str:
-    return _IDLE.sub("", unicodedata.normalize("NFD", folded(name)))
+    bare = _MARKUP.sub("", unicodedata.normalize("NFD", folded(name)))
+    return _IDLE.sub("", bare).replace(",", ".")
 
 
 def _words(name: str) -> str:

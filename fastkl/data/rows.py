@@ -1,6 +1,7 @@
 """The rows of a table of labels, each checked for what a spreadsheet or a slip has done to it."""
 
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,11 +12,12 @@ from fastkl.data import cells
 from fastkl.data.cells import AS_TEXT
 from fastkl.data.columns import Header, key
 from fastkl.data.samples import TEST_NAMES, TRAIN_NAMES, UNCERTAIN
-from fastkl.data.walking import folded, text
+from fastkl.data.walking import folded
 
-_PRESENT = re.compile(r"1([.,]0+)?|y|yes|true|positive|present|ja|wahr")
-_ABSENT = re.compile(r"0([.,]0+)?|n|no|false|negative|absent|nein|falsch")
-_UNKNOWN = re.compile(r"|[-\u2212]1([.,]0+)?|\?|uncertain|unknown|n/?a|<na>|nan|null")
+_ZEROS = r"([.,]0+)?(e\+0+)?"
+_PRESENT = re.compile(rf"1{_ZEROS}|y|yes|true|positive|present|ja|wahr")
+_ABSENT = re.compile(rf"0{_ZEROS}|n|no|false|negative|absent|nein|falsch")
+_UNKNOWN = re.compile(rf"|[-\u2212]1{_ZEROS}|\?|uncertain|unknown|n/?a|<na>|nan|null")
 
 
 class Row(NamedTuple):
@@ -115,12 +117,12 @@ def _name(role: str, cell: str) -> str:
     if role == "patient" and cells.is_missing(cell):
         raise ValueError(f"the patient is {cell!r}: give each row its patient's id")
     # An apostrophe keeps a spreadsheet from running such a name, and is no part of it.
-    return text(re.sub(r"^'(?=[-+=@])", "", cell))
+    return unicodedata.normalize("NFC", re.sub(r"^'(?=[-+=@])", "", cell))
 
 
 def _entry(finding: str, cell: str) -> str:
     for pattern, entry in ((_UNKNOWN, UNCERTAIN + finding), (_ABSENT, ""), (_PRESENT, finding)):
-        if pattern.fullmatch(cell.casefold()):
+        if pattern.fullmatch(folded(cell)):
             return entry
     raise ValueError(
         f"{finding} is {cell[:40]!r}, and not 1, 0, -1 for uncertain, or blank. If that column "

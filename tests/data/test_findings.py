@@ -26,7 +26,7 @@ def fill(root, *files):
     ("table", "labels"),
     [
         (COLUMNS, NAMES),
-        ("file;MASS;edema;label\na;0,0;1,0;x\nb;1.0;0.0;x\nc;-1.0;1;x", NAMES),
+        ("file;MASS;edema;label\na;0,0;1,0;x\nb;1.0E+00;0.0;x\nc;-1.0;1;x", NAMES),
         ("file,Edema,Mass\na,TRUE,FALSE\nb,no,Yes\nc,y,uncertain", NAMES),
         (LISTS, None),
         (LISTS.replace("|?", " | ? ").replace("a,Edema", "a,edema|Hernia"), NAMES),

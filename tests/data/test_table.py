@@ -184,7 +184,7 @@ def tally(counts):
     [
         *("benign/benigm", "benign/enign", "benign/ben1gn", "tumor/tumour", "mass/mas", "yes/yse"),
         *("no tumor/no_tumor", "ödem/odem", "1/01", "COVID-19/covid19", "pneumonia/pnuemonai"),
-        *("grade 1/grde 1", "mass/mass?", "良性/良性."),
+        *("grade 1/grde 1", "mass/mass?", "mass/**mass**", "0.5/0,5", "良性/良性."),
     ],
 )
 def test_a_slip_is_found(pair):
