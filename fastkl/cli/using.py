@@ -117,6 +117,8 @@ def export(
         typer.echo(f"It takes float32 images in [0, 1], as [N, {shape}].")
         if window := predictor.reader.window:
             typer.echo(f"In a deep image, {window[0]:g} becomes 0 and {window[1]:g} becomes 1.")
+        if predictor.reader.deep:
+            typer.echo("DICOM other than CT and PET is scaled by each file's own window or depth.")
         typer.echo(f"On random images, its probabilities are within {difference:.1e} of torch's.")
         typer.echo(f"Saved {file}")
 

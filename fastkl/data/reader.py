@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from fastkl import checks
-from fastkl.data import formats
+from fastkl.data import contrast, formats
 
 if TYPE_CHECKING:
     from PIL import Image
 
-_FORMAT = 1
+_VERSIONS = 1, 2
+_AIR = -500
+"""A CT slice whose Hounsfield units all lie below this is rightly blank."""
 _MOST_CLIPPED = 0.01
 """Of an image's pixels, that may lie outside an inferred window without a warning."""
 
@@ -35,13 +37,16 @@ class ImageReader:
         width: The width that images are resized to.
         height: The height that images are resized to.
         channels: 1 for grey, or 3 for RGB.
-        window: The values of a deep image that become 0 and 1. Without it, only 8-bit images are
-            read. Those always run from 0 to 255.
+        window: The values that become 0 and 1 in CT, PET, and deep images that are not DICOM.
+            Without it, those are refused. Other DICOM files are scaled by their own windows.
         window_inferred: Whether the window was found from the data. If so, an image that reaches
             beyond it gets a warning.
         mask_values: For each class, the value that marks it: a grey value or a palette's index,
             or a colour as `"#rrggbb"`. Leave it empty for masks of one class on black.
         ignore: The value that marks pixels without a class.
+        deep: Whether to keep more than 8 bits even without a window.
+        version: 2, or 1 for a model of release 0.2.0. That scales all deep images by `window`,
+            and refuses none for what the window makes of it.
 
     Raises:
         ValueError: If an argument is out of range, or a mask's value is given twice.
@@ -62,6 +67,8 @@ class ImageReader:
     window_inferred: bool = False
     mask_values: tuple[int | str, ...] = ()
     ignore: int | str | None = None
+    deep: bool = False
+    version: int = 2
 
     def __post_init__(self) -> None:
         values = tuple(map(_mask_value, self.mask_values))
@@ -80,6 +87,7 @@ class ImageReader:
             "window": None if self.window is None else _window(self.window),
             "mask_values": values,
             "ignore": ignore,
+            "version": checks.choice("version", self.version, _VERSIONS),
         }
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
@@ -91,8 +99,8 @@ class ImageReader:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the images: float32 if there is a window, and otherwise uint8."""
-        return torch.uint8 if self.window is None else torch.float32
+        """That of the images: float32 if they are deep or there is a window, or else uint8."""
+        return torch.float32 if self.deep or self.window else torch.uint8
 
     @property
     def nbytes(self) -> int:
@@ -106,15 +114,19 @@ class ImageReader:
             file: An image in any format that `load` reads.
 
         Returns:
-            `[C, H, W]`: float32 in [0, 1] if there is a window, and otherwise uint8.
+            `[C, H, W]`: float32 in [0, 1] or uint8, as `dtype` says.
 
         Raises:
-            ValueError: If the file can't be used, or is deep and there is no window.
+            ValueError: If the file can't be used, needs a window and there is none, or is turned
+                flat or white by its window.
         """
-        decoded = formats.read_image(Path(file))
-        values = decoded.values if decoded.values.dtype == np.uint8 else self._scaled(decoded, file)
+        decoded = formats.read_image(Path(file), self.version)
+        ready = decoded.scaled or decoded.values.dtype == np.uint8
+        values = decoded.values if ready else self._scaled(decoded, file)
         pixels = torch.from_numpy(_resized(values, (self.width, self.height), self.channels))
-        return pixels if pixels.dtype == self.dtype else pixels / 255
+        if pixels.dtype == self.dtype:
+            return pixels
+        return pixels / 255 if pixels.dtype == torch.uint8 else (pixels * 255).round().byte()
 
     def _scaled(self, deep: formats.Decoded, file: str | os.PathLike[str]) -> np.ndarray:
         if self.window is None:
@@ -123,14 +135,25 @@ class ImageReader:
                 "is no window to scale it by"
             )
         values, (low, high) = deep.values, self.window
+        shown = ((values - low) / (high - low)).clip(0, 1)
+        shown = 1 - shown if deep.inverted else shown
+        if self.version > 1 and not (deep.hounsfield and values.max() < _AIR):
+            # A CT's window is meant to turn some tissues white.
+            most_white = 1 if deep.hounsfield else 0.5
+            try:
+                contrast.require(values, shown, f"the window {low:g} to {high:g}", most_white)
+            except ValueError as error:
+                raise ValueError(
+                    f"can't use {file}: {error}. Store all images in one unit, and give a window "
+                    "that suits them"
+                ) from None
         if self.window_inferred and ((values < low) | (values > high)).mean() > _MOST_CLIPPED:
             warnings.warn(
                 f"{file} has values from {values.min():g} to {values.max():g}, and is clipped "
                 f"to the window {low:g} to {high:g} that was found from other images",
                 stacklevel=3,
             )
-        values = ((values - low) / (high - low)).clip(0, 1)
-        return 1 - values if deep.inverted else values
+        return shown
 
     def read_mask(self, file: str | os.PathLike[str]) -> Tensor:
         """Reads a mask.
@@ -159,7 +182,7 @@ class ImageReader:
         Returns:
             Its width and height, once it is turned upright.
         """
-        height, width = formats.read_image(Path(file)).values.shape[:2]
+        height, width = formats.read_image(Path(file), self.version).values.shape[:2]
         return width, height
 
     def mask_image(self, classes: Tensor) -> "Image.Image":
@@ -181,7 +204,8 @@ class ImageReader:
         Returns:
             Its fields and a format version, ready for `json.dump`.
         """
-        return {"format": _FORMAT, **asdict(self)}
+        saved = asdict(self)
+        return {"format": saved.pop("version"), **saved}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "ImageReader":
@@ -194,12 +218,13 @@ class ImageReader:
             An equal reader.
 
         Raises:
-            ValueError: If another version of fastkl wrote it in another format.
+            ValueError: If a later release of fastkl wrote it in another format.
         """
         names = [field.name for field in fields(cls)]
-        if saved.get("format") != _FORMAT or not saved.keys() >= set(names):
-            raise ValueError(f"this is no ImageReader of format {_FORMAT}: {dict(saved)}")
-        return cls(**{name: saved[name] for name in names})
+        given = {"deep": False, **saved, "version": saved.get("format")}
+        if given["version"] not in _VERSIONS or not given.keys() >= set(names):
+            raise ValueError(f"this is no ImageReader of format 1 or 2: {dict(saved)}")
+        return cls(**{name: given[name] for name in names})
 
 
 def _resized(values: np.ndarray, size: formats.Size, channels: int) -> np.ndarray:

@@ -107,7 +107,7 @@ def _as_read_by(reader: ImageReader, pixels: Tensor) -> Tensor:
     if reader.shape != pixels.shape[1:]:
         memory.require_room(len(pixels) * reader.nbytes, len(pixels), reader)
         pixels = torch.cat([_converted(piece.float(), reader) for piece in pixels.split(256)])
-    return pixels if reader.window is None else pixels / 255
+    return pixels if reader.dtype == torch.uint8 else pixels / 255
 
 
 def _converted(pixels: Tensor, reader: ImageReader) -> Tensor:

@@ -36,6 +36,7 @@ class ImageStream(Images):
         sites: For each sample, its site's position in `site_names`.
         site_names: The sites' names.
         patients: Each sample's patient.
+        groups: The same name for samples that `hold_out` must not divide. By default, `patients`.
     """
 
     root: Path
@@ -47,6 +48,7 @@ class ImageStream(Images):
     sites: Tensor | None = None
     site_names: Sequence[str] = ()
     patients: Sequence[str] | None = None
+    groups: Sequence[str] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,6 +103,7 @@ class ImageStream(Images):
             self.site_names,
             patients=self.patients,
             reader=self.reader,
+            groups=self.groups,
         )
 
     def _masks(self) -> Iterable[Tensor]:

@@ -21,14 +21,12 @@ _DEFAULT_SIDE = 224
 _MOST_PIXELS = 512 * 512
 """Of an image that keeps its size by default."""
 _FILES_PER_SITE = 100
-_LEAST_CONTRAST = 0.1
-"""Of the window, that a site's typical image should span."""
 
 
 def reader(root: Path, splits: Splits, options: LoadOptions) -> ImageReader:
-    """Looks at every file's header, and at the values of some of the deep images."""
-    sizes, grey = set(), True
-    deep: Splits = defaultdict(list)
+    """Looks at every file's header, and at the values of some of those that need a window."""
+    sizes, grey, deep, version = set(), True, False, options.reader_for((1, 1), 1).version
+    unscaled: Splits = defaultdict(list)
     patients = defaultdict(set)
     for split, samples in splits.items():
         for sample in samples:
@@ -37,28 +35,34 @@ def reader(root: Path, splits: Splits, options: LoadOptions) -> ImageReader:
                 _require_same_shape(root, sample, header.size)
             sizes.add(header.size)
             grey &= header.grey
-            if header.deep:
-                deep[split].append(sample)
+            if header.deep and header.own_window and version > 1:
+                deep = True
+            elif header.deep:
+                unscaled[split].append(sample)
             if header.patient and not sample.patient:
                 patients[split].add((sample.site, header.patient))
     if both := patients["train"] & patients["test"]:
         warnings.warn(
             f"{len(both)} of the DICOM files' PatientIDs are in both train and test, which makes "
-            "test scores too good. Give labels.csv a patient column",
+            "test scores too good. A new run would keep them apart",
             stacklevel=2,
         )
     size = sizes.pop()
     if sizes or math.prod(size) > _MOST_PIXELS:
         size = _DEFAULT_SIDE, _DEFAULT_SIDE
-    found = options.reader_for(size, 1 if grey else 3)
-    if not deep:
+    found = options.reader or replace(options.reader_for(size, 1 if grey else 3), deep=deep)
+    if not unscaled:
         if options.window:
-            warnings.warn(f"the window is not used: {root} has only 8-bit images", stacklevel=2)
+            kind = "images that are scaled by their own" if deep else "8-bit images"
+            warnings.warn(f"the window is not used: {root} has only {kind}", stacklevel=2)
         return found
-    samples = next(iter(deep.values()))
-    if options.reader and not found.window:
-        found.read_image(root / samples[0].image)  # Refuses it now, and not halfway through.
-    return _with_window(found, _extremes(root, samples))
+    samples = next(iter(unscaled.values()))
+    if options.reader or found.window:
+        found.read_image(root / samples[0].image)  # Refuses a misfit now, and not halfway through.
+        return found
+    window = _window(_extremes(root, samples, version))
+    logger.info("the values %g to %g of deep images become 0 to 1", *window)
+    return replace(found, window=window, window_inferred=True)
 
 
 def _require_same_shape(root: Path, sample: Sample, image: formats.Size) -> None:
@@ -69,31 +73,15 @@ def _require_same_shape(root: Path, sample: Sample, image: formats.Size) -> None
         )
 
 
-def _extremes(root: Path, deep: list[Sample]) -> dict[str, np.ndarray]:
-    """For each site, the lowest and the highest value of some of its images, as [N, 2]."""
-    extremes = {}
+def _extremes(root: Path, deep: list[Sample], version: int) -> np.ndarray:
+    """The lowest and the highest value of some of each site's images, as [N, 2]."""
+    extremes = []
     for site in dict.fromkeys(sample.site for sample in deep):
         files = [sample.image for sample in deep if sample.site == site]
-        chosen = splitting.sampled(len(files), _FILES_PER_SITE)
-        images = (formats.read_image(root / files[index]).values for index in chosen)
-        extremes[site] = np.array([(values.min(), values.max()) for values in images], float)
-    return extremes
-
-
-def _with_window(reader: ImageReader, extremes: dict[str, np.ndarray]) -> ImageReader:
-    """One window scales all sites. It warns of a site whose images would be nearly flat."""
-    window = reader.window or _window(np.concatenate(list(extremes.values())))
-    for site, found in extremes.items():
-        if np.median(np.diff(found.clip(*window)) / (window[1] - window[0])) < _LEAST_CONTRAST:
-            low, high = np.median(found, 0)
-            warnings.warn(
-                f"a typical image{f' of {site}' if site else ''} has values from {low:g} to "
-                f"{high:g}, which span under a tenth of the window {window[0]:g} to "
-                f"{window[1]:g}. Give a window that suits the images, and store all in one unit",
-                stacklevel=2,
-            )
-    logger.info("the values %g to %g of deep images become 0 to 1", *window)
-    return reader if reader.window else replace(reader, window=window, window_inferred=True)
+        for index in splitting.sampled(len(files), _FILES_PER_SITE):
+            values = formats.read_image(root / files[index], version).values
+            extremes.append((values.min(), values.max()))
+    return np.array(extremes, float)
 
 
 def _window(found: np.ndarray) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Finds the folders and image files below a folder, in an order that is the same everywhere."""
 
+import contextlib
 import os
 import unicodedata
 import warnings
@@ -19,18 +20,24 @@ _SYSTEM_FILES = (
 def images(folder: Path, root: Path) -> Iterator[str]:
     """The paths from `root` of all that are below `folder`."""
     others, start = [], prefix(folder, root)
-    for name in children(folder):
-        path = os.path.join(folder, name)
-        if os.path.isdir(path):
-            if folder.resolve().is_relative_to(os.path.realpath(path)):
-                raise ValueError(f"{path} is a link to a folder that holds it")
-            yield from images(folder / name, root)
-        elif is_image(path):
+    for name in _files(folder):
+        if is_image(os.path.join(folder, name)):
             yield start + name
         else:
             others.append(name)
     if others:
         warnings.warn(f"{folder}: {abridged(others)} are not read as images", stacklevel=2)
+
+
+def _files(folder: Path) -> Iterator[str]:
+    for name in children(folder):
+        path = os.path.join(folder, name)
+        if not os.path.isdir(path):
+            yield name
+        elif folder.resolve().is_relative_to(os.path.realpath(path)):
+            raise ValueError(f"{path} is a link to a folder that holds it")
+        else:
+            yield from (f"{name}/{below}" for below in _files(folder / name))
 
 
 def prefix(folder: Path, root: Path) -> str:
@@ -41,10 +48,14 @@ def is_image(path: str) -> bool:
     """Scanners give DICOM files any extension or none, so those are known by their signature."""
     if not os.path.isfile(path):
         return False
-    if formats.extension(path):
-        return True
-    with open(path, "rb") as file:
-        return file.read(132)[128:] == b"DICM"
+    if not formats.extension(path):
+        with open(path, "rb") as stream:
+            if stream.read(132)[128:] != b"DICM":
+                return False
+    # A damaged file is refused when it is used.
+    with contextlib.suppress(ValueError), formats.of(file := Path(path)) as kind:
+        return kind.is_image(file)
+    return True
 
 
 def stem(name: str) -> str:

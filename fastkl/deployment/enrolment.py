@@ -1,6 +1,5 @@
 """What a member's folder says that its owner is to run."""
 
-import json
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from fastkl import network
 from fastkl.deployment import study as studies
 from fastkl.deployment.study import Study
 from fastkl.storage import files
+from fastkl.storage.settings import read_json
 from fastkl.training import networks
 from fastkl.training.config import Config
 from fastkl.training.folder import RunFolder, read_tensors
@@ -58,7 +58,7 @@ class Enrolment(NamedTuple):
         """A private study goes on only in the run that holds what it has spent."""
         mine, its = self.member.folder / _BUDGET, run.path / _BUDGET
         if mine.exists() and not (its.exists() and its.read_bytes() == mine.read_bytes()):
-            note = json.loads(mine.read_bytes())
+            note = read_json(mine)
             files.require_format(mine, note, _BUDGET_FORMAT)
             raise ValueError(
                 f"the privacy ledger of {self.member.name} is in {note['run']}, and another folder "

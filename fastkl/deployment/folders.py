@@ -15,8 +15,8 @@ from fastkl.deployment.enrolment import WEIGHTS
 from fastkl.deployment.study import Study
 from fastkl.network.settings import COORDINATOR, STUDY, read_settings
 from fastkl.storage import files
+from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
-from fastkl.training.config import read_toml
 from fastkl.training.federated_training import FederatedTraining
 from fastkl.training.job import Job
 from fastkl.training.sites import ClientDataset, Sites

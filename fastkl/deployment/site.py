@@ -1,6 +1,7 @@
 """A site's part in a study, from its own images to its own run folder."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,10 @@ def join(
     config = enrolment.study.config_with(root=str(root), **local)
     folder.require_free_for(config, enrolment.identity)
     if folder.finished:
-        folder.require_data(config.root, None, sites.fingerprint_of(config))
+        folder.require_data(config.root, None, sites.fingerprint_of(config, folder.earlier))
         return
     enrolment.require_own_ledger(folder)
-    job = enrolment.job(config, lambda: _own_images(enrolment, config))
+    job = enrolment.job(config, lambda: _own_images(enrolment, config, folder))
     if not folder.exists:
         job.sites.require_readable()
     with folder.claimed(config, job.sites.description(), job.sites.fingerprint, enrolment.identity):
@@ -41,16 +42,16 @@ def join(
         train.discard_checkpoints(config, folder)
 
 
-def _own_images(enrolment: Enrolment, config: Config) -> Sites:
+def _own_images(enrolment: Enrolment, config: Config, folder: RunFolder) -> Sites:
     """Read as in any run. Whatever had to be inferred from them must be what the study states."""
     study, name = enrolment.study, enrolment.member.name
     try:
-        own = sites.prepare(config, site=name)
+        own = sites.prepare(config, folder.earlier._replace(pixels=study.reader_version == 1), name)
         if own.reader.window_inferred:
             raise ValueError(
-                "some are DICOM or have over 8 bits, and the study has no window to scale them by"
+                "some are CT or have over 8 bits, and the study has no window to scale them by"
             )
-        if own.reader != study.reader:
+        if replace(own.reader, deep=False) != study.reader:
             raise ValueError(
                 f"the masks hold the values {list(own.reader.mask_values)}"
                 + ("" if own.reader.ignore is None else f" and {own.reader.ignore}")

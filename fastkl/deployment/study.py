@@ -10,6 +10,7 @@ from fastkl import checks
 from fastkl.data import ImageReader
 from fastkl.data.options import LoadOptions
 from fastkl.network.settings import FORMAT
+from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
 from fastkl.training.config import (
     EARLIER_DEFAULTS,
@@ -18,7 +19,6 @@ from fastkl.training.config import (
     for_private_runs,
     for_real_sites,
     parse,
-    read_toml,
 )
 from fastkl.training.task import Classification, Segmentation, Task
 
@@ -63,6 +63,8 @@ class Study:
     """Which test results leave a site."""
     smallest_count: int = 5
     """Totals are withheld if they count fewer patients than this, but some."""
+    reader_version: int = 2
+    """It is no setting: all the sites of a network from release 0.2.0 go on reading alike."""
 
     def __post_init__(self) -> None:
         if self.quorum is not None:
@@ -93,10 +95,10 @@ class Study:
 
     def _reading(self) -> LoadOptions:
         names = {"size", "channels", "classes", "window", "mask_values", "ignore"}
-        return LoadOptions(**self.config.model_dump(include=names))
+        return LoadOptions(**self.config.model_dump(include=names), version=self.reader_version)
 
 
-_OWN = [field.name for field in fields(Study) if field.name != "config"]
+_OWN = [field.name for field in fields(Study) if field.name not in ("config", "reader_version")]
 
 
 def read(file: Path, network_format: int = FORMAT) -> Study:
@@ -118,7 +120,7 @@ def read(file: Path, network_format: int = FORMAT) -> Study:
     if isinstance(sharing, bool):
         own["share_scores"] = "totals" if sharing else "none"
     try:
-        return Study(config, **own)
+        return Study(config, **own, reader_version=1 if network_format == 1 else 2)
     except (TypeError, ValueError) as error:
         raise ValueError(f"can't use {file}: {error}") from None
 

@@ -41,7 +41,7 @@ def planned(joint: RunFolder, config: Config) -> Iterator[tuple[str, Config, Run
     for site, (name, size) in enumerate(sizes.items()):
         passes = 1 if config.federated else max(1, statistics.fmean(sizes.values()) / size)
         alone = parse(settings | {"only_site": name, "epochs": round(config.epochs * passes)})
-        yield f"{name} alone", alone, RunFolder(alone_path(joint.path, site))
+        yield f"{name} alone", alone, RunFolder(alone_path(joint.path, site), joint.earlier)
     batch = config.batch * (1 if config.federated else len(sizes))
     pooled = parse(settings | {"pooled": True, "batch_size": batch})
-    yield "pooled", pooled, RunFolder(pooled_path(joint.path))
+    yield "pooled", pooled, RunFolder(pooled_path(joint.path), joint.earlier)

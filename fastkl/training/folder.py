@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import tomli_w
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fastkl.data.loading import locate
 from fastkl.storage import files, locks
+from fastkl.storage.settings import read_toml
 from fastkl.training import methods
 from fastkl.training.config import (
     EARLIER_DEFAULTS,
@@ -24,7 +25,6 @@ from fastkl.training.config import (
     for_private_runs,
     for_real_sites,
     parse,
-    read_toml,
 )
 from fastkl.training.task import Outcomes
 
@@ -37,6 +37,7 @@ _AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml
 _PACKAGES = (
     *("fastkl", "torch", "triton", "numpy", "scipy", "cryptography"),
     *("torchvision", "pillow", "segmentation-models-pytorch", "timm", "pydicom", "scikit-learn"),
+    "imagecodecs",
 )
 
 
@@ -50,11 +51,24 @@ def versions() -> dict[str, str | None]:
     return found
 
 
+class Earlier(NamedTuple):
+    """How a run goes on reading its data, if release 0.2.0 or an earlier one began it."""
+
+    split: bool = False
+    pixels: bool = False
+    shape: tuple[int, ...] = ()
+    """Of its images, if it began before format 3."""
+
+
+TODAY = Earlier()
+
+
 class RunFolder:
     """Reads and writes one run's files. Each is replaced whole, so a crash never halves one."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints = path, path / "checkpoints"
+    def __init__(self, path: Path, earlier: Earlier = TODAY) -> None:
+        """`earlier` is for a new baseline, which must read the data as its joint run did."""
+        self.path, self.checkpoints, self._earlier = path, path / "checkpoints", earlier
 
     @property
     def exists(self) -> bool:
@@ -65,11 +79,14 @@ class RunFolder:
         return (self.path / "result.json").exists()
 
     @property
-    def earlier_shape(self) -> list[int] | None:
-        """The shape of its images, if it began before format 3."""
-        if not (self.exists and (self.path / "partition.json").exists()):
-            return None
-        return self.read("partition.json")["shape"] if self.read("run.json")["format"] < 3 else None
+    def earlier(self) -> Earlier:
+        if not self.exists:
+            return self._earlier
+        record, shape = self.read("run.json"), ()
+        if record["format"] < 3 and (self.path / "partition.json").exists():
+            shape = tuple(self.read("partition.json")["shape"])
+        released = record["format"] < 4 or record.get("released", False)
+        return Earlier(released, released, shape)
 
     @property
     def has_earlier_defaults(self) -> bool:
@@ -80,6 +97,22 @@ class RunFolder:
     def member(self) -> dict[str, str] | None:
         """In a study across institutions, the name of its owner and the id of the network."""
         return self.read("run.json").get("member") if self.exists else None
+
+    @property
+    def scored_split(self) -> str:
+        return "validation" if self.config().validation else "test"
+
+    @property
+    def site(self) -> str:
+        """The one site whose images its scores are of, if it is that site's part in a study."""
+        name = (self.member or {}).get("name", "")
+        return "" if name == "coordinator" else name
+
+    def scored(self, counts: Sequence[int]) -> str:
+        """The images that its scores are of, given how many each site has among them."""
+        whose = "all sites'" if all(counts) or not self.member else "only some sites'"
+        whose = f"{self.site}'s own" if self.site else whose
+        return f"{whose} {self.scored_split} images"
 
     def require_format(self) -> None:
         files.require_format(self.path, self.read("run.json"), FORMAT_VERSION)
@@ -137,6 +170,7 @@ class RunFolder:
                 data: dict[str, Any] = {"root": str(locate(config.data, config.root)[1].resolve())}
                 data |= {"fingerprint": fingerprint} if fingerprint else {}
                 data |= {"member": member} if member else {}
+                data |= {"released": True} if self._earlier.split else {}
                 self.write("run.json", {"format": FORMAT_VERSION, "versions": versions(), **data})
                 self._replace("config.toml", tomli_w.dumps(config.model_dump(exclude_none=True)))
             if not (self.path / "partition.json").exists():
@@ -154,7 +188,7 @@ class RunFolder:
     def read(self, name: str) -> Any:
         try:
             return json.loads((self.path / name).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"can't read {self.path / name}: {error}") from None
 
     def write(self, name: str, content: Any) -> None:

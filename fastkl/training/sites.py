@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +20,7 @@ from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
 from fastkl.training import networks, streaming
 from fastkl.training.config import Config
+from fastkl.training.folder import TODAY, Earlier
 from fastkl.training.normalisation import Normalisation
 from fastkl.training.task import BinarySegmentation, Classification, Segmentation, Task
 
@@ -113,24 +115,26 @@ class Sites:
 def patient_numbers(images: Images) -> Tensor | None:
     if images.patients is None:
         return None
-    return torch.from_numpy(np.unique(images.patients, return_inverse=True)[1])
+    # An image without a patient is not the patient of all other such images.
+    pairs = zip(images.patients, images.names, strict=True)
+    patients = [patient or f"/{name}" for patient, name in pairs]
+    return torch.from_numpy(np.unique(patients, return_inverse=True)[1])
 
 
-def fingerprint_of(config: Config) -> str:
-    return data.fingerprint(
-        config.data, config.root, samples=config.samples, validation=config.validation
-    )
+def fingerprint_of(config: Config, earlier: Earlier = TODAY) -> str:
+    with warnings.catch_warnings(action="ignore"):  # Loading gives them.
+        source = find(config.data, config.root, released=earlier.split)
+        return source.fingerprint(config.samples, config.validation)
 
 
-def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: str = "") -> Sites:
+def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
     """Loads the data, shares it out among the clients, and corrupts it as the settings say.
 
-    `earlier_shape` is that of a run from before format 3, which goes on reading as it did.
     With `site`, the root is that one site's folder.
     """
-    source = find(config.data, config.root, site)
+    source = find(config.data, config.root, site, earlier.split)
     fingerprint = source.fingerprint(config.samples, config.validation)
-    train, test = _splits(source, fingerprint, config, earlier_shape)
+    train, test = _splits(source, fingerprint, config, earlier)
     if not len(test) and not site:
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
     if config.privacy == "patient" or config.whole_patients:
@@ -167,9 +171,7 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: st
     )
 
 
-def _splits(
-    source: Source, fingerprint: str, config: Config, earlier_shape: Sequence[int] | None
-) -> list[Images]:
+def _splits(source: Source, fingerprint: str, config: Config, earlier: Earlier) -> list[Images]:
     """The same for every seed."""
     if config.corrupts and config.stream:
         raise ValueError(
@@ -181,7 +183,8 @@ def _splits(
         source,
         fingerprint,
         0 if config.size else networks.smallest_side(config.model),
-        tuple(earlier_shape or ()),
+        earlier.shape,
+        version=1 if earlier.pixels else 2,
         size=config.size or networks.fixed_side(config.model),
         stream="auto" if config.stream is None and not config.corrupts else bool(config.stream),
         **options,
@@ -197,7 +200,8 @@ def _loaded(
     def adapt(reader: ImageReader) -> ImageReader:
         if earlier and (reader.window or reader.shape != earlier):
             channels, height, width = earlier
-            return ImageReader(width, height, channels, RELEASED_WINDOW if reader.window else None)
+            window = RELEASED_WINDOW if reader.window else None
+            return ImageReader(width, height, channels, window, version=1)
         if max(reader.height, reader.width) < least_side:
             return replace(reader, width=least_side, height=least_side)
         return reader
@@ -224,7 +228,7 @@ def _require_patients(images: Images) -> None:
         raise ValueError("no image has a patient: give labels.csv a patient column")
     pairs = zip(images.names, images.patients, strict=True)
     if lacking := [name for name, patient in pairs if not patient]:
-        raise ValueError(f"labels.csv gives no patient for {checks.abridged(lacking)}")
+        raise ValueError(f"{checks.abridged(lacking)} have no patient, in labels.csv or DICOM")
 
 
 def _shared_out(images: Images, groups: np.ndarray, config: Config) -> list[np.ndarray]:

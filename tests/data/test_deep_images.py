@@ -153,7 +153,7 @@ def test_a_window_is_in_hounsfield_units_and_padding_is_no_intensity(tmp_path):
     assert load(tmp_path).reader.window == (-1024, 1023)
     expected = ((stored - 1024 + 160) / 400).clip(0, 1)
     np.testing.assert_allclose(load(tmp_path, window=(-160, 240))[0][0][0], expected, atol=1e-6)
-    with pytest.warns(UserWarning, match="span under a tenth of the window 2000 to 3000"):
+    with pytest.raises(ValueError, match="the window 2000 to 3000 leaves it under a tenth"):
         load(tmp_path, window=(2000, 3000))
 
 
@@ -163,17 +163,36 @@ def test_sites_share_one_range_and_a_misfit_is_named(tmp_path):
     images = load(tmp_path, "sites")
     assert images.pixels.amax((1, 2, 3)).tolist() == pytest.approx([4000 / 4095, 1000 / 4095])
     save(tmp_path / "west/a/1.png", ramp(0, 60000, "u2"))
-    with pytest.warns(UserWarning, match="typical image of (north|south) has values from 0"):
+    with pytest.raises(ValueError, match=r"north/a/1.png: its values run from 0 to 4000"):
         load(tmp_path, "sites")
-    with pytest.warns(UserWarning, match="1.png has values from 0 to 60000, and is clipped"):
+    with pytest.raises(ValueError, match=r"1.png: .* 0 to 4095 turns 92% of it white"):
         images.reader.read_image(tmp_path / "west/a/1.png")
+    save(tmp_path / "bright.png", ramp(0, 5000, "u2"))
+    with pytest.warns(UserWarning, match="bright.png has values from 0 to 5000, and is clipped"):
+        images.reader.read_image(tmp_path / "bright.png")
 
 
-def test_a_patient_on_both_sides_is_noticed_in_the_headers(tmp_path):
-    for index in range(5):
-        write_dicom(tmp_path / f"a/{index}.dcm", ramp(0, 4095, "u2"), PatientID="one")
-    with pytest.warns(UserWarning, match="PatientIDs are in both train and test"):
-        data.load("classes", tmp_path, "train", classes=["a", "b"])
+@pytest.mark.parametrize("name", ["odd.png", "odd.tif", "odd.pgm", "odd.dcm"])
+@pytest.mark.parametrize(
+    ("low", "high", "fault"), [(20000, 30000, "88% of it white"), (5, 255, "under a tenth")]
+)
+def test_one_misfit_among_many_is_refused(name, low, high, fault, tmp_path):
+    for index in range(9):
+        save(tmp_path / f"a/{index}.png", ramp(index, 4000, "u2"))
+    stored = ramp(low, high, "u2")
+    stored[:, 0] = 0  # A collimator's edge.
+    file = tmp_path / "a" / name
+    write_dicom(file, stored, bits=16) if name == "odd.dcm" else save(file, stored)
+    with pytest.raises(ValueError, match=f"{name}: .*{fault}"):
+        load(tmp_path, window=(0, 4095))
+
+
+def test_what_was_blank_or_is_meant_to_be_white_is_no_misfit(tmp_path):
+    save(tmp_path / "a/blank.png", np.zeros((6, 8), "u2"))
+    save(tmp_path / "a/binary.png", 65535 * (RAMP > 0.1).astype("u2"))
+    write_dicom(tmp_path / "a/air.dcm", ramp(0, 50, "u2"), RescaleIntercept=-1024)
+    write_dicom(tmp_path / "a/bone.dcm", ramp(900, 2000, "u2"), RescaleIntercept=-1024)
+    assert len(load(tmp_path, window=(-160, 240))) == 4
 
 
 def test_what_has_no_right_reading_is_refused_by_name(tmp_path):
@@ -207,7 +226,8 @@ def test_pydicoms_own_samples_load_or_are_refused_by_name():
                 refused[file] = str(error)
     assert all(str(file) in message for file, message in refused.items())
     assert all(image.min() >= 0 and image.max() <= 1 for image in loaded.values())
-    assert {"rtplan.dcm", "rtdose.dcm", "MR_truncated.dcm"} <= {file.name for file in refused}
+    assert {"MR_truncated.dcm", "liver_1frame.dcm"} <= {file.name for file in refused}
+    assert not {"rtplan.dcm", "rtdose.dcm"} & {file.name for file in refused}
     assert {"CT_small.dcm", "SC_rgb_jpeg_dcmtk.dcm", "examples_palette.dcm"} <= loaded.keys()
-    for encoding in ("RLE", "bigendian", "implicit", "jp2klossless", "padded"):
+    for encoding in ("RLE", "bigendian", "implicit", "jp2klossless", "jpeg_ls_lossless", "padded"):
         assert torch.equal(loaded[f"MR_small_{encoding}.dcm"], loaded["MR_small.dcm"])

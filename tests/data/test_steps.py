@@ -9,9 +9,11 @@ import torch
 
 from fastkl import data
 from fastkl.data import formats, listing, loading, splitting, survey, targets
+from fastkl.data.options import LoadOptions
 from fastkl.training import sites
 from fastkl.training.config import parse
-from tests.data.formats import for_training, save, write_classes, write_masks
+from fastkl.training.folder import Earlier
+from tests.data.formats import save, write_classes, write_masks
 
 ARRAYS = """
 import numpy as np
@@ -126,7 +128,7 @@ def test_a_run_takes_each_step_once(settings, earlier_shape, shape, tmp_path, mo
         record(module, name, steps)
     record(formats, "read_image", decoded)
     config = parse({"root": str(tmp_path), "clients": 2, **settings})
-    prepared = sites.prepare(config, earlier_shape)
+    prepared = sites.prepare(config, Earlier(shape=tuple(earlier_shape or ())))
     assert (steps, prepared.shape) == (["samples", "split", "reader"], shape)
     assert len(decoded) == len(prepared.train[0].images) + len(prepared.test[0].images)
 
@@ -151,7 +153,8 @@ def test_a_sites_fingerprint_and_split_are_as_released(
         rows.append((str(number), "ab"[number % 2], f"{number // 2:03}"))
     (tmp_path / "labels.csv").write_text("\n".join(",".join(row[:columns]) for row in rows))
     for site in ("", "north"):
-        found = loading.find("classes", tmp_path, site).fingerprint(None, validation)
+        found = loading.find("classes", tmp_path, site, released=True).fingerprint(None, validation)
         assert found.startswith(fingerprint)
-    test = for_training("classes", tmp_path, "north", validation=validation)[1]
+    released = loading.find("classes", tmp_path, "north", released=True)
+    (test,) = released.read(["test"], LoadOptions(validation=validation))
     assert test.pixels.flatten().tolist() == held

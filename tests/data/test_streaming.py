@@ -7,15 +7,14 @@ import pytest
 import torch
 
 from fastkl import data
-from fastkl.data import memory
-from fastkl.data.formats import pictures
+from fastkl.data import formats, memory
 from tests.data.formats import for_training, save, write_classes, write_masks
 
 
 @pytest.fixture
-def opened(monkeypatch):
-    files, original = [], pictures._opened
-    monkeypatch.setattr(pictures, "_opened", lambda file: files.append(file) or original(file))
+def decoded(monkeypatch):
+    files, read = [], formats.read_image
+    monkeypatch.setattr(formats, "read_image", lambda f, *rest: files.append(f) or read(f, *rest))
     return files
 
 
@@ -46,10 +45,10 @@ def test_a_workers_error_is_one_line_that_names_the_file(tmp_path):
         list(stream.batches([[0], [1]], workers=1))
 
 
-def test_samples_opens_only_those_files(tmp_path, opened):
+def test_samples_decodes_only_those_files(tmp_path, decoded):
     write_classes(tmp_path)
     train, test = for_training("classes", tmp_path, samples=5)
-    assert set(opened) == {tmp_path / name for name in train.names + test.names}
+    assert set(decoded) == {tmp_path / name for name in train.names + test.names}
     names = data.load("classes", tmp_path, "train").names
     # Released run folders depend on this choice.
     assert train.names == [names[i] for i in np.random.default_rng(0).permutation(32)[:5]]
@@ -81,7 +80,7 @@ def edit(file, old, new):
         lambda root: [file.unlink() for file in root.glob("B/*/c1.jpg")],
     ],
 )
-def test_a_fingerprint_follows_the_data_and_not_its_place(change, tmp_path, opened):
+def test_a_fingerprint_follows_the_data_and_not_its_place(change, tmp_path, decoded):
     def fingerprints(root):
         return data.fingerprint("classes", root / "A"), data.fingerprint("masks", root / "B")
 
@@ -92,4 +91,4 @@ def test_a_fingerprint_follows_the_data_and_not_its_place(change, tmp_path, open
     assert fingerprints(tmp_path / "new") == fingerprints(tmp_path / "old")
     change(tmp_path / "new")
     assert fingerprints(tmp_path / "new") != fingerprints(tmp_path / "old")
-    assert not opened
+    assert not decoded

@@ -14,6 +14,7 @@ from fastkl import extras
 
 Size = tuple[int, int]
 """Width and height."""
+MOST_PIXELS = 8192 * 8192
 
 
 class ImageHeader(NamedTuple):
@@ -27,6 +28,10 @@ class ImageHeader(NamedTuple):
     study: str = ""
     series: str = ""
     """These three are DICOM's PatientID, StudyInstanceUID and SeriesInstanceUID."""
+    own_window: bool = False
+    """It is scaled by itself, and needs no window even if it is deep."""
+    stored: tuple[int, int | None] = 0, None
+    """The start and end of bytes that hold its pixels, and that a copy with other notes shares."""
 
 
 class Decoded(NamedTuple):
@@ -40,6 +45,9 @@ class Decoded(NamedTuple):
     """[H, W], if a mask has a palette."""
     lossy: bool = False
     """Compression has changed a mask's values."""
+    scaled: bool = False
+    """A deep image's values already run from 0 for black to 1 for white."""
+    hounsfield: bool = False
 
 
 class Format(ABC):
@@ -47,11 +55,19 @@ class Format(ABC):
 
     extensions: tuple[str, ...]
 
+    def is_image(self, file: Path) -> bool:
+        """False for what a format holds besides images, such as reports."""
+        return True
+
     @abstractmethod
     def header(self, file: Path) -> ImageHeader: ...
 
     @abstractmethod
     def image(self, file: Path) -> Decoded: ...
+
+    def image_of_version_1(self, file: Path) -> Decoded:
+        """For an ImageReader of that version."""
+        return self.image(file)
 
     @abstractmethod
     def mask(self, file: Path) -> Decoded: ...
@@ -82,14 +98,19 @@ def of(file: Path) -> Iterator[Format]:
         raise ValueError(f"can't use {file}: {' '.join(str(error).split())}") from error
 
 
+def require_size(size: Size) -> None:
+    if size[0] * size[1] > MOST_PIXELS:
+        raise ValueError(f"it has {size[0]}×{size[1]} pixels, and the limit is {MOST_PIXELS:,}")
+
+
 def read_header(file: Path) -> ImageHeader:
     with of(file) as kind:
         return kind.header(file)
 
 
-def read_image(file: Path) -> Decoded:
+def read_image(file: Path, version: int = 2) -> Decoded:
     with of(file) as kind:
-        decoded = kind.image(file)
+        decoded = kind.image_of_version_1(file) if version == 1 else kind.image(file)
         if decoded.values.dtype != np.uint8 and not np.isfinite(decoded.values).all():
             raise ValueError("some of its values are NaN or infinite")
         return decoded

@@ -1,15 +1,18 @@
 """PNG, JPEG, TIFF and the like, through Pillow. imagecodecs decodes 16-bit colour."""
 
 import contextlib
+import os
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from fastkl import extras
+from fastkl.data import formats
 from fastkl.data.formats import Decoded, Format, ImageHeader
 
 _TAG = ExifTags.Base
@@ -25,11 +28,13 @@ class Pictures(Format):
 
     def header(self, file: Path) -> ImageHeader:
         with _opened(file) as image:
+            stored = _stored(image)
             # A PNG would have to be decoded to look for EXIF after its pixels.
             turned = Image.Image.getexif(image).get(_TAG.Orientation, 1) > 4
             size = (image.height, image.width) if turned and image.format != "TIFF" else image.size
             grey = _is_deep_grey(image) or image.mode in ("1", "L", "LA")
-            return ImageHeader(size, grey, _is_deep_grey(image) or _is_deep_colour(image))
+            deep = _is_deep_grey(image) or _is_deep_colour(image)
+            return ImageHeader(size, grey, deep, stored=stored)
 
     def image(self, file: Path) -> Decoded:
         with _opened(file) as image:
@@ -62,11 +67,41 @@ class Pictures(Format):
 FORMAT = Pictures()
 
 
+def require_size(stream: BinaryIO) -> None:
+    """Of an image inside another file, if it is of a kind that Pillow knows."""
+    with contextlib.suppress(Image.UnidentifiedImageError):
+        _open(stream, ("JPEG", "JPEG2000")).close()
+
+
+def _open(stream: BinaryIO, kinds: tuple[str, ...] | None = None) -> Image.Image:
+    """Pillow's own limits lie above ours."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(stream, formats=kinds)
+    except Image.DecompressionBombError:
+        raise ValueError(f"it has too many pixels: the limit is {formats.MOST_PIXELS:,}") from None
+    formats.require_size(image.size)
+    return image
+
+
+def _stored(image: Any) -> tuple[int, int | None]:
+    """Of an image that was just opened: a TIFF's middle strip, a PNG's first chunk, or the rest."""
+    if image.format == "TIFF" and _TAG.StripByteCounts in image.tag_v2:
+        starts, lengths = image.tag_v2[_TAG.StripOffsets], image.tag_v2[_TAG.StripByteCounts]
+        return (start := starts[len(starts) // 2]), start + lengths[len(starts) // 2]
+    if image.format == "PNG":
+        start = image.tile[0].offset
+        return start, start + int.from_bytes(os.pread(image.fp.fileno(), 4, start - 8))
+    if image.format in ("JPEG", "MPO"):
+        return image.fp.tell(), None
+    return image.tile[0].offset if image.tile else 0, None
+
+
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
-        with open(file, "rb") as stream, Image.open(stream) as image:
+        with open(file, "rb") as stream, _open(stream) as image:
             if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it holds several frames, and a file must hold one")
             yield image
