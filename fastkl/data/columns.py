@@ -11,14 +11,15 @@ from fastkl import checks
 from fastkl.data import cells
 from fastkl.data.walking import folded
 
+_NEWER = "patid", "mrn", "medicalrecordnumber", "nhsnumber", "participant", "participantid"
 _HEADERS = {
     "file": ("file", "filename", "filepath", "path", "image", "imagename", "imageid", "imageindex"),
     "series": ("series", "seriesid", "seriesuid", "seriesinstanceuid"),
     "study": ("study", "studyid", "studyuid", "studyinstanceuid"),
     "label": ("label", "labels", "class", "findinglabels"),
     "patient": (
-        *("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid", "patid"),
-        *("mrn", "medicalrecordnumber", "nhsnumber", "participant", "participantid"),
+        *("patient", "patientid", "patientno", "patientnumber", "subject", "subjectid"),
+        *_NEWER,
     ),
     "split": ("split",),
 }
@@ -63,6 +64,8 @@ class Columns:
     labels: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()
     """Roles, each with its header. An empty one says that no column has that role."""
+    released: bool = False
+    """For a run that release 0.2.0 began, which keeps the patients and the classes that it had."""
 
     @classmethod
     def of(cls, labels: Sequence[str] | None, columns: Mapping[str, str] | None) -> "Columns":
@@ -82,15 +85,22 @@ class Columns:
     def __bool__(self) -> bool:
         return bool(self.labels or self.headers)
 
+    @property
+    def guesses_patients(self) -> bool:
+        return not self.released and "patient" not in dict(self.headers)
+
     def header(self, table: Path, labelled: bool = True) -> tuple[Header, str]:
         """The first row that suits. Failing that the likeliest one, with what it lacks."""
         likeliest = Header(0, ",", [], {}, {})
         for delimiter in ",;\t":
-            for line, names in islice(cells.rows(table, delimiter), _ROWS_ABOVE + 1):
-                found = Header(line, delimiter, names, *self._positions(names, labelled))
-                if not self._lacking(found, labelled):
-                    return found, ""
-                likeliest = max(likeliest, found, key=_likelihood)
+            try:
+                for line, names in islice(cells.rows(table, delimiter), _ROWS_ABOVE + 1):
+                    found = Header(line, delimiter, names, *self._positions(names, labelled))
+                    if not self._lacking(found, labelled):
+                        return found, ""
+                    likeliest = max(likeliest, found, key=_likelihood)
+            except ValueError as error:  # It may be any CSV file that lies about.
+                return likeliest, str(error)
         shown = checks.abridged([repr(name[:40]) for name in likeliest.names if name], 50)
         return likeliest, (
             f"{table} has no column {self._lacking(likeliest, labelled)}. Its columns are {shown}. "
@@ -101,7 +111,8 @@ class Columns:
     def _positions(self, names: list[str], labelled: bool) -> tuple[dict[str, int], dict[str, int]]:
         given, keys, roles = dict(self.headers), list(map(key, names)), {}
         for role, usual in _HEADERS.items():
-            spellings = [given[role]] if role in given else usual
+            known = [name for name in usual if not (self.released and name in _NEWER)]
+            spellings = [given[role]] if role in given else known
             places = (_position(name, keys) for name in spellings if name)
             if (place := next((each for each in places if each is not None), None)) is not None:
                 roles[role] = place

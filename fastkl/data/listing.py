@@ -32,7 +32,8 @@ def samples(
     found = [
         s for path, name in folders.items() for s in _of_site(root, path, name, target, select)
     ]
-    if columns.labels or (isinstance(target, Classes) and findings.are_listed(found)):
+    lists = isinstance(target, Classes) and not columns.released and findings.are_listed(found)
+    if columns.labels or lists:
         return findings.Findings(columns), list(map(findings.of, found))
     return target, found
 

@@ -27,6 +27,8 @@ class Sample(NamedTuple):
     patient: str = ""
     split: str = ""
     """Empty unless a folder or a table gives it."""
+    group: str = ""
+    """The name of the first sample that this must stay with: its patient's, or a copy of it."""
     findings: str = ""
     """In place of a label, as in "Edema|?Mass"."""
     validation: bool = False

@@ -50,8 +50,8 @@ def own_tables(folder: Path, columns: Columns) -> Tables:
         if chosen := {file: each for file, each in suited.items() if file.stem.lower() in names}:
             return chosen
     if len(suited) > 1:
-        names = abridged([file.name for file in suited])
-        raise ValueError(f"{folder} has the tables {names}: name the right one labels.csv")
+        shown = abridged([file.name for file in suited])
+        raise ValueError(f"{folder} has the tables {shown}: name the right one labels.csv")
     header, fault = max(headers.values(), key=lambda each: len(each[0].roles))
     if not suited and (columns or header.owner):
         raise ValueError(fault)
@@ -66,7 +66,7 @@ def in_own_layout(
         warnings.filterwarnings("ignore", ".*not read as images")
         found = [Sample(path, site=site) for path in walking.images(folder, root)]
     found = _listed(found, root, folder, tables, columns)
-    if "patient" not in dict(columns.headers):
+    if columns.guesses_patients:
         start = len(walking.prefix(folder, root))
         found = [_with_folders_patient(sample, start) for sample in found]
     if (file := walking.named(_entries(folder), _TEST_LIST)) and not found[0].split:
@@ -82,8 +82,8 @@ def _has_usual_layout(folder: Path, columns: Columns) -> bool:
     for place in filter(None, (folder, inner)):
         if (images := walking.subfolder(place, "images")) and beside(images):
             return True
-    if columns:
-        return False
+    if columns or columns.released:
+        return not columns
     filled = [
         child
         for place in filter(None, (folder, inner))
@@ -115,7 +115,7 @@ def _listed(
 ) -> list[Sample]:
     listed: dict[str, Sample] = {}
     for table, header in tables.items():
-        read = rows.read(table, header, asks="patient" not in dict(columns.headers))
+        read = rows.read(table, header, asks=columns.guesses_patients)
         match = _by_file if header.owner == "file" else _by_study
         side = table.stem.lower() if len(tables) > 1 else ""
         for row, sample in match(read, samples, table, root, images, header):

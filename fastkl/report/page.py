@@ -13,7 +13,6 @@ from fastkl.training.baselines import FOLDER
 from fastkl.training.evaluation import MOST_SITES, Comparison, Evaluation
 
 _MOST_DRAWN = 200
-_CALIBRATION = "Calibration: on the diagonal, a probability can be taken at its word"
 
 
 class Picture(NamedTuple):
@@ -63,7 +62,9 @@ def _runs(table: ResultTable) -> Iterator[RunDetails]:
             pictures = [
                 Picture("ROC curves", diagnostics.roc(joint)),
                 Picture("Confusion matrix", matrix),
-                Picture(_CALIBRATION, diagnostics.calibration(joint)),
+                Picture(
+                    "Calibration, which is perfect on the diagonal", diagnostics.calibration(joint)
+                ),
             ]
         yield RunDetails(
             name,
@@ -122,6 +123,6 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
             graph = methods.GRAPHS[gossiping[0].graph](len(counts))
             yield Picture(f"The graph: {graph.name}", figures.network(graph))
         if images:
-            caption = f"Test images of {row}: " if table.scale else "Test images: "
+            caption = f"Held-out images of {row}: " if table.scale else "Held-out images: "
             caption += "the true mask in white, and the prediction in cyan"
             yield Picture(caption, figures.segmentations(firsts))

@@ -32,8 +32,8 @@ class ModelCard(NamedTuple):
         """For the header of a safetensors file."""
         task, normalisation = self.task, self.task.normalisation
         content = self._asdict() | {"format": FORMAT_VERSION, "reader": self.reader.to_dict()}
-        content["task"] = {"kind": task.kind, "classes": task.classes, **vars(normalisation)}
-        content["task"]["thresholds"] = task.thresholds
+        described = {"kind": task.kind, "classes": task.classes, "thresholds": task.thresholds}
+        content["task"] = described | vars(normalisation)
         inputs = f"{normalisation}, as {list(normalisation.input_shape(self.reader.shape))}"
         return {"model": self.model, "inputs": inputs, KEY: json.dumps(content)}
 

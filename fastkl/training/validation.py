@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 
+from fastkl.checks import abridged
 from fastkl.data import Images, listing
 from fastkl.data.datalist import Datalist
 from fastkl.data.loading import LAYOUTS, Source, locate
@@ -30,6 +31,11 @@ def set_aside(
     samples = source.splits["train"] if isinstance(source, Datalist) else []
     given = {sample.name for sample in samples if sample.validation}
     held = np.array([name in given for name in train.names])
+    groups = np.array(train.groups or [""] * len(train))
+    if both := sorted({*groups[held]} & {*groups[~held]} - {""}):
+        raise ValueError(
+            f"the patients or copies of {abridged(both, 3)} are in both train and validation"
+        )
     sites = np.zeros(len(train)) if train.sites is None else train.sites.numpy()
     lacking, fifth = ~np.isin(sites, sites[held]), train.hold_out()[1].numpy()
     held[fifth] |= lacking[fifth]

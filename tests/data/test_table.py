@@ -6,7 +6,8 @@ import pytest
 
 from fastkl import data
 from fastkl.data import class_names
-from fastkl.data.loading import load_splits
+from fastkl.data.loading import find, load_splits
+from fastkl.data.options import LoadOptions
 from tests.data.formats import disc, for_training, save
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -231,6 +232,14 @@ def with_column(root, header, cell):
 def test_a_patient_is_known_by_other_names(header, tmp_path):
     with_column(tmp_path, header, lambda index: index // 2)
     assert data.load("classes", tmp_path, "all").patients == list("001122")
+
+
+def test_a_released_run_keeps_its_patients_and_classes(tmp_path):
+    write(
+        tmp_path, "file,label,MRN,case\na,x|y,1,1\nb,x|y.,1,1\nc,z,2,2", ["a.png", "b.png", "c.png"]
+    )
+    (found,) = find("classes", tmp_path, released=True).read(["all"], LoadOptions())
+    assert (found.patients, found.classes) == (None, ["x|y", "x|y.", "z"])
 
 
 @pytest.mark.parametrize("header", ["case_id", "Patienten-Nr.", "anon_patient", "Study UID"])

@@ -128,6 +128,13 @@ def test_a_run_resumes_where_mixed_precision_differs(method, devices, caplog):
     assert f"starts at step {halfway['step']} " in caplog.text
 
 
+@pytest.mark.parametrize("method", ["RelayAdam", "FedRDN"])
+def test_findings_and_the_choice_of_a_model_are_the_cpus(method):
+    chosen = {"labels": ["cat", "dog"], "select": True, "class_weights": "balanced"}
+    settings = prepared({"method": method, **chosen})
+    assert_same_files(train(settings, "device", "auto"), train(settings, "cpu", "cpu"))
+
+
 def test_a_pretrained_model_trains_privately_in_mixed_precision(tmp_path):
     weights = tiny_pretrained(tmp_path)[1].removeprefix("--weights=")
     model = {"model": "timm:test_resnet", "weights": weights, "size": 32, "mixed_precision": True}

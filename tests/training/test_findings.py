@@ -146,7 +146,10 @@ def test_in_a_study_each_site_keeps_its_thresholds_to_itself(tmp_path, monkeypat
     monkeypatch.delitem(members.SHARED, "classes")
     settings = {"method": "FedAvg", "rounds": 3, "share_scores": "images", "select": True}
     members.init(tmp_path, sites, labels=NAMES, **settings)
-    members.run_study(tmp_path, sites)
+    table = Path("hospitals/east/labels.csv")
+    table.write_text(table.read_text().replace("patient", "Fall"))
+    others = [members.start(tmp_path, name) for name in ("north", "coordinator")]
+    members.finish([members.start(tmp_path, "east", "--columns=patient=Fall"), *others])
     east, north, coordinator = (tmp_path / "runs" / name for name in (*sites, "coordinator"))
     assert members.same_weights(east, coordinator)
     assert members.same_weights(north, coordinator)

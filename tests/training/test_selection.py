@@ -101,6 +101,21 @@ def test_a_given_validation_split_is_used_and_its_thresholds_travel():
     assert json.loads(notes["thresholds"]) == list(chosen.values())
 
 
+def test_a_validation_image_must_not_be_trained_on():
+    for split, seed in (("train", 0), ("val", 0), ("test", 1)):
+        write_classes(Path("data", split), count=5, seed=seed)
+    assert "are in both train and validation" in fails("train", *FLAGS)
+
+
+def test_evaluating_the_runs_own_folder_leaves_its_validation_images_out():
+    write_classes(Path("data"), count=25)
+    succeeds("train", *FLAGS, "--epochs=1", "--select", "--out=run")
+    for out, root in (("own.json", []), ("again.json", ["--root=data"])):
+        succeeds("evaluate", "run", *root, f"--out={out}")
+    own, again = (json.loads(Path(f"{name}.json").read_text()) for name in ("own", "again"))
+    assert (again["images"], again["confusion"]) == (10, own["confusion"])
+
+
 def test_a_private_run_chooses_nothing():
     for seed, split in enumerate(("train", "val", "test")):
         write_classes(Path("data", split), count=10, seed=seed)

@@ -51,7 +51,7 @@ class Classes(Target):
                 raise ValueError(
                     f"the label of {name} is {label!r}. Remove its row, or name it in classes"
                 )
-        if not given:
+        if not given and not self.columns.released:
             in_table = any(label not in name.split("/") for label, name in examples.items())
             found = class_names.tally((sample.label, sample.name) for sample in joined(listed))
             class_names.require_classes(*found, in_table)
