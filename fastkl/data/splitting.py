@@ -80,12 +80,12 @@ def hold_out(
     if sites and len({*sites}) > 1:
         kept, held = [], []
         for site in dict.fromkeys(sites):
-            own = np.flatnonzero([each == site for each in sites])
+            own = [index for index, each in enumerate(sites) if each == site]
             parts = hold_out(
                 [classes[i] for i in own], patients and [patients[i] for i in own], share
             )
-            kept.append(own[parts[0]])
-            held.append(own[parts[1]])
+            kept.append(np.take(own, parts[0]))
+            held.append(np.take(own, parts[1]))
         return np.concatenate(kept), np.concatenate(held)
     count = len(classes)
     order = _shuffled(count)

@@ -50,17 +50,18 @@ def _through_a_server(config: Config) -> Iterator[str]:
 
 
 def _scores(study: Study) -> str:
+    split = "validation" if study.config.validation else "test"
     if study.share_scores == "none":
-        return "No test score leaves a site."
+        return f"No {split} score leaves a site."
     start = "The coordinator is sent"
     if not study.config.federated:
         start += " each site's training loss, and"
     if study.share_scores == "images":
-        return f"{start} each test image's label and prediction, without its name."
+        return f"{start} each {split} image's label and prediction, without its name."
     withheld = f"Counts under {study.smallest_count} are withheld."
     if study.smallest_count == 1:
         withheld = "No count is withheld, however small."
-    return f"{start} each site's totals over its test images. {withheld}"
+    return f"{start} each site's totals over its {split} images. {withheld}"
 
 
 def _noise(config: Config) -> str:

@@ -187,6 +187,14 @@ def test_one_misfit_among_many_is_refused(name, low, high, fault, tmp_path):
         load(tmp_path, window=(0, 4095))
 
 
+def test_ct_that_has_lost_its_rescale_is_refused(tmp_path):
+    write_dicom(
+        tmp_path / "a/1.dcm", np.where(RAMP < 0.4, ramp(0, 50, "u2"), ramp(900, 1100, "u2"))
+    )
+    with pytest.raises(ValueError, match="-160 to 240 turns 60% of it white"):
+        load(tmp_path, window=(-160, 240))
+
+
 def test_what_was_blank_or_is_meant_to_be_white_is_no_misfit(tmp_path):
     save(tmp_path / "a/blank.png", np.zeros((6, 8), "u2"))
     save(tmp_path / "a/binary.png", 65535 * (RAMP > 0.1).astype("u2"))

@@ -1,7 +1,6 @@
 """One folder has one split, and what belongs together stays on one side of it."""
 
 import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +15,7 @@ from fastkl.training.baselines import pooled_path
 from fastkl.training.folder import RunFolder
 from tests.data.formats import for_training, save, write_classes
 from tests.data.test_deep_images import write_dicom
-from tests.training.command import succeeds
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+from tests.training.command import fastkl, succeeds
 
 
 def noise(seed, dtype="u1"):
@@ -155,11 +152,10 @@ def test_evaluating_leaves_out_a_trained_patients_later_images(tmp_path, monkeyp
     for seed, site in enumerate(("east", "north")):
         write_scans(tmp_path / "sites" / site, seed=seed)
     succeeds(*TRAIN)
-    assert "left out" not in succeeds("evaluate", "run", "--root=sites/north", "--split=test")
+    assert not fastkl("evaluate", "run", "--root=sites/north", "--split=test").stderr
     (train,) = find("classes", "sites/north").read(["train"], LoadOptions())
     write_dicom(Path("sites/north/a/later.dcm"), noise(99), bits=8, PatientID=train.patients[0])
-    with warnings.catch_warnings(action="always"):
-        assert "25 images are left out" in succeeds("evaluate", "run", "--root=sites/north")
+    assert "25 images are left out" in fastkl("evaluate", "run", "--root=sites/north").stderr
 
 
 def test_a_validation_score_is_never_called_a_test_score(tmp_path, monkeypatch):
@@ -173,4 +169,4 @@ def test_a_validation_score_is_never_called_a_test_score(tmp_path, monkeypatch):
     for name, scored in (("north", "north's own"), ("coordinator", "only some sites'")):
         run.write("run.json", run.read("run.json") | {"member": {"name": name}})
         assert run.scored([3, 0]) == f"{scored} validation images"
-    assert "Scores on the images in sites" in succeeds("evaluate", "run", "--root=sites")
+    assert "the test images in sites" in succeeds("evaluate", "run", "--root=sites", "--split=test")

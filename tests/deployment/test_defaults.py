@@ -7,7 +7,7 @@ import pytest
 
 from fastkl.deployment import study
 from fastkl.training.config import parse
-from fastkl.training.folder import RunFolder, find_run
+from fastkl.training.folder import Earlier, RunFolder, find_run
 from tests.deployment.members import SHARED, write_sites
 from tests.deployment.test_study_file import read
 from tests.training.command import succeeds
@@ -57,7 +57,9 @@ def test_a_run_of_format_3_on_real_sites_keeps_its_settings(method, tmp_path, mo
     write_sites(tmp_path)
     settings = {"data": "sites", "root": "hospitals", "model": "mlp", **method}
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    succeeds("train", *flags, "--no-secure", "--message-bits=32")
+    with monkeypatch.context() as released:
+        released.setattr(RunFolder, "earlier", Earlier(split=True, pixels=True))
+        succeeds("train", *flags, "--no-secure", "--message-bits=32")
     run = RunFolder(Path("runs") / parse(settings).folder_name)
     assert find_run(settings, "", None)[1].path != run.path
     run.write("run.json", run.read("run.json") | {"format": 3})

@@ -62,9 +62,9 @@ def shown(stored: np.ndarray, found: Any) -> Decoded:
     shape = found.get("PresentationLUTShape")
     inverted = shape == "INVERSE" if shape else found.PhotometricInterpretation == "MONOCHROME1"
     if not has_own_window(found):
-        return Decoded(
-            measured(stored, found, inverted), inverted, hounsfield=_is_hounsfield(found)
-        )
+        # Unsigned values without a rescale can't reach air's -1000, so their unit is unknown.
+        hounsfield = _is_hounsfield(found) and (stored.dtype.kind == "i" or rescale(found)[1] < 0)
+        return Decoded(measured(stored, found, inverted), inverted, hounsfield=hounsfield)
     padding = _padding(stored, found)
     values = _from_black_to_white(stored, padding, found)
     values = 1 - values if inverted else values
@@ -145,7 +145,7 @@ def _of_interest(values: np.ndarray, stored: np.ndarray, found: Any) -> np.ndarr
             indices = values.clip(first, first + (entries or 2**16) - 1).astype(np.int64)
             return (apply_voi(indices, step) / (2**bits - 1)).clip(0, 1)
         if holder.get("WindowWidth") and holder.get("WindowCenter") is not None:
-            step.update({name: holder.get(name) for name in ("WindowCenter", "WindowWidth")})
+            step.WindowCenter, step.WindowWidth = holder.WindowCenter, holder.WindowWidth
             step.VOILUTFunction = holder.get("VOILUTFunction") or "LINEAR"
             return apply_windowing(values, step)
     low, high = _range(stored, found)
