@@ -1,5 +1,6 @@
 """Finds labels that only look like classes: misspellings, lists of findings and measurements."""
 
+import functools
 import re
 import unicodedata
 import warnings
@@ -14,6 +15,7 @@ _RARER = 3
 """How many times rarer than its like a label must be, for a wrong letter to count as a slip."""
 _COMMONEST = 100
 """So many labels are compared with all the others."""
+_cached = functools.lru_cache(2 * _COMMONEST)
 _IDLE = re.compile(r"[\u0300-\u036f _\";:!?]|(?<!\d)[.,]|[.,](?!\d)|(?<=[^\W\d])-(?=\w)|\b0+(?=\d)")
 """Accents, and punctuation and zeros that say nothing. Signs and decimal points do."""
 _MARKUP = re.compile(r"</?[a-z]+>|&nbsp;|\*\*|\x1b\[[\d;]*m")
@@ -59,6 +61,7 @@ def resemble(one: str, other: str, rare: bool = True) -> bool:
     return rare and edits <= (length >= 5) + (length >= 8)
 
 
+@_cached
 def _plain(name: str) -> str:
     bare = _MARKUP.sub("", unicodedata.normalize("NFD", folded(name)))
     return _IDLE.sub("", bare).replace(",", ".")
@@ -68,6 +71,7 @@ def _words(name: str) -> str:
     return folded(re.sub(r"(?<=[a-z])(?=[A-Z])|_|(?<=\w)-(?=\w)", " ", name))
 
 
+@_cached
 def _codes(name: str) -> list[str]:
     return _CODE.findall(_words(name))
 

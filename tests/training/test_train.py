@@ -157,8 +157,8 @@ def test_a_run_follows_its_images_when_they_move_and_not_when_they_change(finish
 
 
 def test_a_run_from_before_format_3_goes_on_dividing_by_65535(own, tmp_path):
-    for file in (tmp_path / "images").rglob("*.png"):
-        save(file, np.linspace(0, 4095, 64, dtype=np.uint16).reshape(8, 8))
+    for lowest, file in enumerate(sorted((tmp_path / "images").rglob("*.png"))):
+        save(file, np.linspace(lowest, 4095, 64, dtype=np.uint16).reshape(8, 8))
     config, earlier = parse(own), Earlier(True, True, (1, 8, 8))
     assert sites.prepare(config).in_memory[0].max() == 1
     assert sites.prepare(config, earlier).in_memory[0].max() == pytest.approx(4095 / 65535)

@@ -59,7 +59,7 @@ def test_every_way_in_gives_the_logits_of_training(trained):
     for given in (images[:][0], images.pixels, larger):
         torch.testing.assert_close(predictor(given), stacked)
     succeeds("predict", "alone.safetensors", trained / "images")
-    found = {row.pop("file").lstrip("'"): row for row in rows("predictions.csv")}
+    found = {row.pop("file").removeprefix("./"): row for row in rows("predictions.csv")}
     assert len(found) == 60
     for name, logits in expected.items():
         assert found[name].pop("prediction") == ["'=é", "cat", "dog"][logits.argmax()]
@@ -145,7 +145,7 @@ def test_an_aligned_model_works_at_its_sites_and_at_a_new_one(method):
         "--root=sites",
         f"--method={method}",
         "--rounds=4",
-        "--lr=0.05",
+        "--lr=0.05" if method == "FedAlign" else "--lr=0.01",
         "--evaluations=1",
         "--model=mlp",
         "--out=run",
