@@ -115,6 +115,9 @@ def test_objects_that_are_no_images_are_left_out_with_one_warning(tmp_path):
         write_dicom(tmp_path / f"a/{study}/IM1", ramp(study, 4095, "u2"), **XRAY)
         for name in ("reportsi.dcm", "rtdose_1frame.dcm", "rtstruct.dcm", "waveform_ecg.dcm"):
             shutil.copy(dicom_dcmtk.SAMPLES / name, tmp_path / f"a/{study}")
+    mapping = pydicom.dcmread(dicom_dcmtk.SAMPLES / "reportsi.dcm")
+    mapping.SOPClassUID = uid.RealWorldValueMappingStorage
+    mapping.save_as(tmp_path / "a/RW1", enforce_file_format=True)
     with pytest.warns(UserWarning, match="0/reportsi.dcm.* are not read as images") as said:
         assert load(tmp_path).names == [f"a/{study}/IM1" for study in range(3)]
     assert len(said) == 1

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,7 @@ def measured(file: Path) -> np.ndarray:
 
 
 def _is_image_class(kind: uid.UID | None) -> bool:
-    return bool(kind and any(word in kind.name for word in ("Image Storage", "Map", "US Volume")))
+    return bool(kind and re.search("(Image|Map|US Volume) Storage", kind.name))
 
 
 def _frames(found: Any) -> int:
