@@ -16,8 +16,8 @@ from fastkl.ops.summable import SummableFormat
 
 SAMPLES = 1000
 RULES = {
-    "KLAdam": (fastkl.KLAdam, {}),
-    "KLAdam natural": (fastkl.KLAdam, {"geometry": "natural"}),
+    "KLAdam": (fastkl.KLAdam, {"precision_every": 1}),
+    "KLAdam natural": (fastkl.KLAdam, {"geometry": "natural", "precision_every": 1}),
     "KLAdam means only": (fastkl.KLAdam, {"precision_every": 10**9}),
     "CorrectedAdam": (fastkl.CorrectedAdam, {}),
     "EuclideanAdam": (fastkl.EuclideanAdam, {}),

@@ -1,259 +1,336 @@
 // The loss and gradient of fastkl.models.resnet20, in float32 on one core.
 //
 // Most of its work is in 3×3 convolutions, which Winograd's F(4×4, 3×3) does with a quarter of the
-// multiplications (Lavin and Gray, 2016). Features are [image, row, column, channel], and
-// parameters and gradients are in torch's order.
+// multiplications (Lavin and Gray, 2016). Features, weights and gradients are channels-last. A layer
+// takes a few images at a time through all its parts, which keeps them in the cache.
+
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <deque>
+#include <cstdlib>
 #include <functional>
 #include <numeric>
 #include <utility>
 #include <vector>
 
+#define UNROLLED _Pragma("GCC unroll 16") for
+#define INLINED __attribute__((always_inline))
+
 namespace {
 
-constexpr int kLanes = 8, kGroups = 4, kWidest = 64, kTiles = 16;
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+constexpr int kImages = 16, kTiles = 16, kGroups = 4, kWidest = 64;
 using Vec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-using Floats = std::vector<float>;
 
 Vec& at(const float* place) { return *(Vec*)place; }
 
-float* sized(Floats& buffer, size_t size) {
-  if (buffer.size() < size + 16) buffer.resize(size + 16);
-  return (float*)((uintptr_t(buffer.data()) + 63) & ~uintptr_t(63));
-}
+// Hands out parts of one block, which has huge pages where the system gives them.
+struct Arena {
+  float* next;
+  Arena() {
+    static float* const block = [] {
+      constexpr size_t page = 2 << 20, bytes = 8 * page;
+      void* memory = std::aligned_alloc(page, bytes);
+#ifdef MADV_HUGEPAGE
+      madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+      return (float*)memory;
+    }();
+    next = block;
+  }
+  // The gap keeps equal parts in different cache sets.
+  float* take(int size) { return std::exchange(next, next + size + 5 * 16); }
+};
 
-// c[m, n] = a[m, k] · b[k, n], or += with `add`. m is a multiple of 4, and n of 16.
-void multiply(int m, int n, int k, const float* a, int a_row, int a_column, const float* b, float* c,
-              bool add = false) {
-  for (int j = 0; j < n; j += 2 * kLanes)
-    for (int i = 0; i < m; i += 4) {
-      Vec sums[4][2] = {};
-      for (int p = 0; p < k; ++p)
-        for (int r = 0; r < 4; ++r)
-          for (int s = 0; s < 2; ++s)
-            sums[r][s] += a[(i + r) * a_row + p * a_column] * at(b + p * n + j + s * kLanes);
-      for (int r = 0; r < 4; ++r)
-        for (int s = 0; s < 2; ++s) {
-          Vec& out = at(c + (i + r) * n + j + s * kLanes);
-          out = add ? out + sums[r][s] : sums[r][s];
+// Asks for memory a little at a time, so that it arrives during the multiplications.
+struct Prefetch {
+  const float* place;
+  void next(int floats) {
+    for (int i = 0; i < floats; i += 16, place += 16) __builtin_prefetch(place, 0, 2);
+  }
+};
+
+// c[m, n] = a[m, k] · b[k, n], or += with `add`. m and n are multiples of 16.
+template <int m, int n, int k, int a_row, int a_column>
+[[gnu::noinline]] void multiply(const float* a, const float* b, float* c, bool add = false) {
+  constexpr int vectors = n / kLanes;
+  constexpr int wide = kLanes == 16 && vectors % 4 == 0 ? 4 : vectors % 2 == 0 ? 2 : 1;
+  constexpr int tall = kLanes / wide;  // The sums fill half the registers.
+  for (int j = 0; j < n; j += wide * kLanes)
+    for (int i = 0; i < m; i += tall) {
+      Vec sums[tall][wide];
+      auto each = [&](auto visit) INLINED {
+        UNROLLED(int r = 0; r < tall; ++r) UNROLLED(int s = 0; s < wide; ++s) {
+          visit(sums[r][s], i + r, j + s * kLanes);
         }
+      };
+      if (add) each([=](Vec& sum, int row, int column) { sum = at(c + row * n + column); });
+      else each([](Vec& sum, int, int) { sum = Vec{}; });
+      _Pragma("GCC unroll 1") for (int p = 0; p < k; ++p) each([=](Vec& sum, int row, int column) {
+        sum += a[row * a_row + p * a_column] * at(b + p * n + column);
+      });
+      each([=](Vec& sum, int row, int column) { at(c + row * n + column) = sum; });
     }
 }
 
-constexpr float kInput[6][6] = {{4, 0, -5, 0, 1, 0},  {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0},
-                                {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}};
-constexpr float kFilter[6][3] = {{1.f / 4, 0, 0},
-                                 {-1.f / 6, -1.f / 6, -1.f / 6},
-                                 {-1.f / 6, 1.f / 6, -1.f / 6},
-                                 {1.f / 24, 1.f / 12, 1.f / 6},
-                                 {1.f / 24, -1.f / 12, 1.f / 6},
-                                 {0, 0, 1}};
-constexpr float kOutput[4][6] = {
-    {1, 1, 1, 1, 1, 0}, {0, 1, -1, 2, -2, 0}, {0, 1, 1, 4, 4, 0}, {0, 1, -1, 8, -8, 1}};
-
-#define UNROLLED _Pragma("GCC unroll 6") for
-
-// Stores M·X·Mᵀ, or with `adjoint` Mᵀ·X·M. Unrolling leaves no trace of M's zeros.
-template <bool adjoint, int rows, int columns, class Load, class Store>
-[[gnu::always_inline]] inline void transform(const float (&matrix)[rows][columns], Load load,
-                                             Store store) {
-  constexpr int from = adjoint ? rows : columns, to = adjoint ? columns : rows;
-  auto apply = [&](const Vec* line, int i) __attribute__((always_inline)) {
-    Vec sum = -Vec{};  // Adding to -0 changes nothing, so the compiler may drop it.
-    UNROLLED(int p = 0; p < from; ++p) {
-      if (float weight = adjoint ? matrix[p][i] : matrix[i][p]) sum += weight * line[p];
+template <int rows, int columns>
+void transpose(const float* from, float* to) {
+  int __attribute__((vector_size(4 * kLanes))) zip;
+  for (int l = 0; l < kLanes; ++l) zip[l] = l / 2 + l % 2 * kLanes;
+  for (int i = 0; i < rows; i += kLanes)
+    for (int j = 0; j < columns; j += kLanes) {
+      Vec block[kLanes], next[kLanes];
+      UNROLLED(int l = 0; l < kLanes; ++l) block[l] = at(from + (i + l) * columns + j);
+      UNROLLED(int round = 0; round < (kLanes == 16 ? 4 : 3); ++round) {
+        UNROLLED(int l = 0; l < kLanes; ++l) {
+          next[l] = __builtin_shuffle(block[l / 2], block[(l + kLanes) / 2], zip + l % 2 * kLanes / 2);
+        }
+        UNROLLED(int l = 0; l < kLanes; ++l) block[l] = next[l];
+      }
+      UNROLLED(int l = 0; l < kLanes; ++l) at(to + (j + l) * rows + i) = block[l];
     }
-    return sum;
-  };
-  Vec half[to][from], line[from];
+}
+
+// Winograd's matrices Bᵀ, G and Aᵀ, and their transposes, each applied to one line.
+using Line = Vec[6];
+
+INLINED inline void input(const Line x, Line y) {
+  Vec a = x[4] - 4 * x[2], b = x[3] - 4 * x[1], c = x[4] - x[2], d = x[3] - x[1];
+  y[0] = 4 * x[0] - 5 * x[2] + x[4], y[5] = 4 * x[1] - 5 * x[3] + x[5];
+  y[1] = a + b, y[2] = a - b, y[3] = c + 2 * d, y[4] = c - 2 * d;
+}
+
+INLINED inline void input_adjoint(const Line y, Line x) {
+  Vec a = y[1] + y[2], b = y[1] - y[2], c = y[3] + y[4], d = y[3] - y[4];
+  x[0] = 4 * y[0], x[1] = 4 * (y[5] - b) - 2 * d, x[2] = -c - 4 * a - 5 * y[0];
+  x[3] = b + 2 * d - 5 * y[5], x[4] = y[0] + a + c, x[5] = y[5];
+}
+
+INLINED inline void filter(const Line x, Line y) {
+  Vec a = -1.f / 6 * (x[0] + x[2]), b = 1.f / 24 * (x[0] + 4 * x[2]);
+  y[0] = 0.25f * x[0], y[1] = a - 1.f / 6 * x[1], y[2] = a + 1.f / 6 * x[1];
+  y[3] = b + 1.f / 12 * x[1], y[4] = b - 1.f / 12 * x[1], y[5] = x[2];
+}
+
+INLINED inline void filter_adjoint(const Line y, Line x) {
+  Vec a = -1.f / 6 * (y[1] + y[2]), c = y[3] + y[4];
+  x[0] = a + 0.25f * y[0] + 1.f / 24 * c, x[2] = a + y[5] + 1.f / 6 * c;
+  x[1] = 1.f / 6 * (y[2] - y[1]) + 1.f / 12 * (y[3] - y[4]);
+}
+
+INLINED inline void output(const Line x, Line y) {
+  Vec a = x[1] + x[2], b = x[1] - x[2], c = x[3] + x[4], d = x[3] - x[4];
+  y[0] = x[0] + a + c, y[1] = b + 2 * d, y[2] = a + 4 * c, y[3] = b + 8 * d + x[5];
+}
+
+INLINED inline void output_adjoint(const Line y, Line x) {
+  Vec a = y[0] + y[2], b = y[1] + y[3], c = y[0] + 4 * y[2], d = y[1] + 4 * y[3];
+  x[0] = y[0], x[1] = a + b, x[2] = a - b, x[3] = c + 2 * d, x[4] = c - 2 * d, x[5] = y[3];
+}
+
+// Applies a matrix to the columns of a square, and then to its rows.
+template <auto matrix, int from, int to, class Load, class Store>
+INLINED inline void transform(Load load, Store store) {
+  Line half[to], line, done;
   UNROLLED(int j = 0; j < from; ++j) {
     UNROLLED(int i = 0; i < from; ++i) line[i] = load(i, j);
-    UNROLLED(int i = 0; i < to; ++i) half[i][j] = apply(line, i);
+    matrix(line, done);
+    UNROLLED(int i = 0; i < to; ++i) half[i][j] = done[i];
   }
-  UNROLLED(int i = 0; i < to; ++i) UNROLLED(int j = 0; j < to; ++j) store(i, j, apply(half[i], j));
+  UNROLLED(int i = 0; i < to; ++i) {
+    matrix(half[i], done);
+    UNROLLED(int j = 0; j < to; ++j) store(i, j, done[j]);
+  }
 }
 
 // An operand's 36 matrices in Winograd's domain. The gap keeps them in different cache sets.
+template <int size>
 struct Planes {
+  static constexpr int stride = size + 16;
   float* data;
-  int stride;
-  Planes(Floats& buffer, int size) : data(sized(buffer, 36 * (size + 16))), stride(size + 16) {}
+  // It has room for a plane before the first, so that products can overwrite the planes just read.
+  explicit Planes(Arena& arena) : data(arena.take(37 * stride) + stride) {}
   float* operator[](int plane) const { return data + plane * stride; }
   auto reader(int offset) const {
-    return [p = data + offset, s = stride](int i, int j) { return at(p + (6 * i + j) * s); };
+    return [p = data + offset](int i, int j) { return at(p + (6 * i + j) * stride); };
   }
   auto writer(int offset) const {
-    return [p = data + offset, s = stride](int i, int j, Vec v) { at(p + (6 * i + j) * s) = v; };
+    return [p = data + offset](int i, int j, Vec v) { at(p + (6 * i + j) * stride) = v; };
   }
 };
 
-// A convolution without bias, padded to keep the side at stride 1.
-template <int in, int out, int kernel, int stride, int side>
-struct Convolution {
-  static constexpr int taps = kernel * kernel, out_side = side / stride;
-  static constexpr bool winograd = kernel == 3 && stride == 1 && in % 16 == 0;
-  static inline Floats scratch[7];
+// A 3×3 convolution that keeps the side and the width, on `images` at a time.
+template <int width, int side>
+struct Winograd {
+  static constexpr int across = side / 4, tiles = across * across, images = kTiles / tiles;
+  static constexpr int size = images * side * side * width, pairs = width * width;
+  Planes<kTiles * width> v, dm;
+  Planes<pairs> u, du;
 
-  static void forward(int images, const float* x, const float* weight, float* y) {
-    if constexpr (winograd) {
-      Planes u = filters<true>(weight), m(scratch[2], kTiles * out);
-      for (int first = 0, all = images * tiles; first < all; first += kTiles) {
-        int count = std::min(kTiles, all - first);
-        Planes v = inputs(x, first, count);
-        for (int p = 0; p < 36; ++p) multiply(count, out, in, v[p], in, 1, u[p], m[p]);
-        each_tile<out>(first, count, [&](int offset, int corner, int, int) {
-          transform<false>(kOutput, m.reader(offset), [=](int i, int j, Vec value) {
-            at(y + corner + (i * side + j) * out) = value;
-          });
-        });
-      }
-    } else {
-      float* w = sized(scratch[0], patch * out);
-      each_weight([&](int index, int k, int tap, int c) { w[(tap * in + c) * out + k] = weight[index]; });
-      for (int n = 0; n < images; ++n)
-        multiply(pixels, out, taps * in, patches(x, n), patch, 1, w, y + n * pixels * out);
+  Winograd(Arena scratch, const float* weight, bool forward)
+      : v(scratch), dm(scratch), u(scratch), du(scratch) {
+    // The filters' gradient can take their place, unless further images need them.
+    if (images == kImages) du.data = u[-1];
+    if (forward) transpose<width, 9 * width>(weight, dm.data), weight = dm.data;
+    const int rows_apart = forward ? width : 9 * width, taps_apart = forward ? pairs : width;
+    for (int pair = 0; pair < pairs; pair += kLanes) {
+      const float* w = weight + pair / width * rows_apart + pair % width;
+      auto load = [=](int i, int j) { return at(w + (3 * i + j) * taps_apart); };
+      transform<filter, 3, 6>(load, u.writer(pair));
     }
   }
 
-  // Sets d_weight, and adds to dx unless that is null.
-  static void backward(int images, const float* x, const float* weight, const float* dy, float* dx,
-                       float* d_weight) {
-    if constexpr (winograd) {
-      Planes u = filters<false>(weight), dm(scratch[2], kTiles * out), du(scratch[4], in * out);
-      for (int first = 0, all = images * tiles; first < all; first += kTiles) {
-        int count = std::min(kTiles, all - first);
-        Planes v = inputs(x, first, count);
-        each_tile<out>(first, count, [&](int offset, int corner, int, int) {
-          auto load = [=](int i, int j) { return at(dy + corner + (i * side + j) * out); };
-          transform<true>(kOutput, load, dm.writer(offset));
-        });
-        for (int p = 0; p < 36; ++p) {
-          multiply(out, in, count, dm[p], 1, out, v[p], du[p], first > 0);
-          multiply(count, in, out, dm[p], out, 1, u[p], v[p]);
-        }
-        each_tile<in>(first, count, [&](int offset, int corner, int row, int column) {
-          transform<true>(kInput, v.reader(offset), [=](int i, int j, Vec value) {
-            if (inside(row + i - 1, column + j - 1))
-              at(dx + corner + ((i - 1) * side + j - 1) * in) += value;
-          });
-        });
-      }
-      for (int pair = 0; pair < in * out; pair += kLanes)
-        transform<true>(kFilter, du.reader(pair), [=](int i, int j, Vec value) {
-          for (int l = 0; l < kLanes; ++l) d_weight[(pair + l) * 9 + 3 * i + j] = value[l];
-        });
-    } else {
-      float *w = sized(scratch[0], out * patch), *dw = sized(scratch[4], out * patch);
-      each_weight([&](int index, int k, int tap, int c) { w[k * patch + tap * in + c] = weight[index]; });
-      for (int n = 0; n < images; ++n, dy += pixels * out) {
-        float* rows = patches(x, n);
-        multiply(out, patch, pixels, dy, 1, out, rows, dw, n > 0);
-        if (!dx) continue;
-        multiply(pixels, patch, out, dy, out, 1, w, rows);
-        each_tap(n, [&](int place, int source) {
-          if (source >= 0)
-            for (int c = 0; c < in; c += kLanes) at(dx + source + c) += at(rows + place + c);
-        });
-      }
-      each_weight([&](int index, int k, int tap, int c) { d_weight[index] = dw[k * patch + tap * in + c]; });
+  void forward(const float* x, float* y, Prefetch first, Prefetch second) {
+    read(x);
+    for (int p = 0; p < 36; ++p) {
+      first.next(size / 32), second.next(size / 32);
+      multiply<kTiles, width, width, width, 1>(v[p], u[p], v[p - 1]);
     }
+    each_tile([&](int offset, int corner, int, int) {
+      transform<output, 6, 4>(v.reader(offset - v.stride), [=](int i, int j, Vec value) {
+        at(y + corner + (i * side + j) * width) = value;
+      });
+    });
+  }
+
+  // Adds to dx, and to the weights' gradient if there were images before.
+  void backward(const float* x, const float* dy, float* dx, bool more, Prefetch first,
+                Prefetch second) {
+    read(x);
+    each_tile([&](int offset, int corner, int, int) {
+      auto load = [=](int i, int j) { return at(dy + corner + (i * side + j) * width); };
+      transform<output_adjoint, 4, 6>(load, dm.writer(offset));
+    });
+    for (int p = 0; p < 36; ++p) {
+      first.next(size / 32), second.next(size / 32);
+      multiply<width, width, kTiles, 1, width>(dm[p], v[p], du[p], more);
+      multiply<kTiles, width, width, width, 1>(dm[p], u[p], v[p]);
+    }
+    each_tile([&](int offset, int corner, int row, int column) {
+      transform<input_adjoint, 6, 6>(v.reader(offset), [=](int i, int j, Vec value) {
+        if (there(row, column, i, j)) at(dx + corner + ((i - 1) * side + j - 1) * width) += value;
+      });
+    });
+  }
+
+  void add_gradient(float* d_weight) {
+    for (int pair = 0; pair < pairs; pair += kLanes)
+      transform<filter_adjoint, 6, 3>(du.reader(pair), [=](int i, int j, Vec value) {
+        at(d_weight + (pair / width * 9 + 3 * i + j) * width + pair % width) += value;
+      });
   }
 
  private:
-  static constexpr int across = side / 4, tiles = across * across;
-  static constexpr int pixels = out_side * out_side, patch = (taps * in + 15) / 16 * 16;
-
-  static bool inside(unsigned row, unsigned column) { return row < side && column < side; }
-
-  template <int channels, class Visit>
-  static void each_tile(int first, int count, Visit visit) {
-    for (int t = 0; t < count; ++t) {
-      int n = (first + t) / tiles, row = (first + t) % tiles / across * 4;
-      int column = (first + t) % across * 4, corner = ((n * side + row) * side + column) * channels;
-      for (int c = 0; c < channels; c += kLanes) visit(t * channels + c, corner + c, row, column);
-    }
-  }
-
-  static Planes inputs(const float* x, int first, int count) {
-    Planes v(scratch[1], kTiles * in);
-    each_tile<in>(first, count, [&](int offset, int corner, int row, int column) {
-      auto load = [=](int i, int j) {
-        bool there = inside(row + i - 1, column + j - 1);
-        return there ? at(x + corner + ((i - 1) * side + j - 1) * in) : Vec{};
-      };
-      transform<false>(kInput, load, v.writer(offset));
-    });
-    return v;
-  }
-
-  // As [out, in] matrices, or `transposed`.
-  template <bool transposed>
-  static Planes filters(const float* weight) {
-    Planes u(scratch[3], in * out);
-    constexpr int apart = transposed ? 9 * in : 9;
-    for (int pair = 0; pair < in * out; pair += kLanes) {
-      const float* w = weight + 9 * (transposed ? pair % out * in + pair / out : pair);
-      auto load = [=](int i, int j) {
-        Vec value;
-        for (int l = 0; l < kLanes; ++l) value[l] = w[l * apart + 3 * i + j];
-        return value;
-      };
-      transform<false>(kFilter, load, u.writer(pair));
-    }
-    return u;
+  INLINED static bool there(int row, int column, int i, int j) {
+    return (i > 0 || row > 0) && (i < 5 || row < side - 4) && (j > 0 || column > 0) &&
+           (j < 5 || column < side - 4);
   }
 
   template <class Visit>
-  static void each_weight(Visit visit) {
-    for (int k = 0, index = 0; k < out; ++k)
-      for (int c = 0; c < in; ++c)
-        for (int tap = 0; tap < taps; ++tap) visit(index++, k, tap, c);
+  static void each_tile(Visit visit) {
+    for (unsigned t = 0; t < kTiles; ++t) {
+      int row = t % tiles / across * 4, column = t % across * 4;
+      int corner = ((t / tiles * side + row) * side + column) * width;
+      _Pragma("GCC unroll 1") for (int c = 0; c < width; c += kLanes)
+          visit(t * width + c, corner + c, row, column);
+    }
   }
 
-  // The source is -1 in the padding.
-  template <class Visit>
-  static void each_tap(int n, Visit visit) {
-    for (int pixel = 0; pixel < pixels; ++pixel)
-      _Pragma("GCC unroll 9") for (int tap = 0; tap < taps; ++tap) {
-        int row = pixel / out_side * stride + tap / kernel - kernel / 2;
-        int column = pixel % out_side * stride + tap % kernel - kernel / 2;
-        int source = inside(row, column) ? ((n * side + row) * side + column) * in : -1;
-        visit(pixel * patch + tap * in, source);
-      }
-  }
-
-  static float* patches(const float* x, int n) {
-    float* __restrict rows = sized(scratch[1], pixels * patch);
-    each_tap(n, [&](int place, int source) {
-      if (source < 0) std::fill_n(rows + place, in, 0.f);
-      else __builtin_memcpy(rows + place, x + source, 4 * in);
+  void read(const float* x) {
+    each_tile([&](int offset, int corner, int row, int column) {
+      auto load = [=](int i, int j) {
+        return there(row, column, i, j) ? at(x + corner + ((i - 1) * side + j - 1) * width) : Vec{};
+      };
+      transform<input, 6, 6>(load, v.writer(offset));
     });
-    return rows;
   }
 };
 
-// A feature map, and the loss's gradient with respect to it.
+// Any other convolution, as a product with each image's patches. It has Winograd's interface.
+template <int in, int out, int kernel, int stride, int side>
+struct Direct {
+  static constexpr int images = 1, taps = kernel * kernel, out_side = side / stride;
+  static constexpr int pixels = out_side * out_side, patch = (taps * in + 15) / 16 * 16;
+  float *rows, *w, *dw;
+
+  Direct(Arena scratch, const float* weight, bool forward)
+      : rows(scratch.take(pixels * patch)), w(scratch.take(out * patch)),
+        dw(scratch.take(out * patch)) {
+    if (patch > taps * in) std::fill_n(rows, dw + out * patch - rows, 0.f);
+    for (int k = 0; k < out; ++k)
+      std::copy_n(weight + k * taps * in, taps * in, (forward ? dw : w) + k * patch);
+    if (forward) transpose<out, patch>(dw, w);
+  }
+
+  void forward(const float* x, float* y, Prefetch, Prefetch) {
+    read(x);
+    multiply<pixels, out, taps * in, patch, 1>(rows, w, y);
+  }
+
+  void backward(const float* x, const float* dy, float* dx, bool more, Prefetch, Prefetch) {
+    read(x);
+    multiply<out, patch, pixels, 1, out>(dy, rows, dw, more);
+    if constexpr (in % 16 == 0) {  // Otherwise x is the image.
+      multiply<pixels, patch, out, out, 1>(dy, w, rows);
+      each_tap([&](float* place, int source) {
+        if (source >= 0)
+          for (int c = 0; c < in; c += kLanes) at(dx + source + c) += at(place + c);
+      });
+    }
+  }
+
+  void add_gradient(float* d_weight) {
+    for (int k = 0; k < out; ++k)
+      for (int i = 0; i < taps * in; ++i) d_weight[k * taps * in + i] += dw[k * patch + i];
+  }
+
+ private:
+  // The source is -1 in the padding.
+  template <class Visit>
+  void each_tap(Visit visit) {
+    float* const start = rows;
+    for (unsigned pixel = 0; pixel < pixels; ++pixel) UNROLLED(int tap = 0; tap < taps; ++tap) {
+      unsigned row = pixel / out_side * stride + tap / kernel - kernel / 2;
+      unsigned column = pixel % out_side * stride + tap % kernel - kernel / 2;
+      int source = row < side && column < side ? (row * side + column) * in : -1;
+      visit(start + pixel * patch + tap * in, source);
+    }
+  }
+
+  void read(const float* x) {
+    each_tap([&](float* place, int source) {
+      if constexpr (in % 16 == 0)
+        for (int c = 0; c < in; c += kLanes) at(place + c) = source < 0 ? Vec{} : at(x + source + c);
+      else if (source < 0) __builtin_memset(place, 0, 4 * in);
+      else __builtin_memcpy(place, x + source, 4 * in);
+    });
+  }
+};
+
+// A feature map, and the loss's gradient with respect to it. That is zero before and after its use.
 struct Features {
   float *value, *gradient;
 };
 
-// The parameters are taken in the model's order, and the buffers in the order of asking.
+// The parameters are taken in the model's order.
 struct Pass {
-  int images;
+  static constexpr int largest = kImages * 16 * 16 * 16, scratch_size = 1 << 19;
   const float* const* params;
   float* const* gradients;
-  int next_param = 0;
-  size_t next_buffer = 0;
+  int next_param = 0, next_gradient = 0;
+  Arena memory = {}, scratch = memory;
+  // No more than three features have a gradient at one time.
+  float* shared_gradients = (memory.take(scratch_size), memory.take(3 * largest));
   std::vector<std::function<void()>> tape = {};
 
-  float* buffer(size_t size) {
-    static std::deque<Floats> buffers;
-    if (next_buffer == buffers.size()) buffers.emplace_back();
-    return sized(buffers[next_buffer++], size);
+  Features features(int size) {
+    return {memory.take(size), shared_gradients + next_gradient++ % 3 * largest};
   }
 };
 
@@ -265,64 +342,79 @@ void over_groups(float* values, float factor) {
     std::fill_n(group, size, factor * std::accumulate(group, group + size, 0.f));
 }
 
+// Visits an image's vectors with one of several sums, whose additions need not wait for each other.
+template <int size, int channels, class Visit>
+INLINED inline void sum_up(float* first, float* second, Visit visit) {
+  Vec sums[kWidest / kLanes][2] = {};
+  _Pragma("GCC unroll 1") for (int i = 0; i < size; i += kWidest) {
+    UNROLLED(int c = 0; c < kWidest; c += kLanes) visit(i + c, c % channels, sums[c / kLanes]);
+  }
+  UNROLLED(int c = 0; c < kWidest; c += kLanes) {
+    at(first + c % channels) += sums[c / kLanes][0], at(second + c % channels) += sums[c / kLanes][1];
+  }
+}
+
 // Convolution, GroupNorm, the addition of `other` if there is one, and ReLU if `rectified`.
 template <int in, int out, int kernel, int stride, int side, bool rectified = true>
 Features layer(Pass& pass, Features x, Features other = {}) {
-  using Conv = Convolution<in, out, kernel, stride, side>;
-  constexpr int size = Conv::out_side * Conv::out_side * out;
+  using Conv = std::conditional_t<in == out, Winograd<out, side>, Direct<in, out, kernel, stride, side>>;
+  constexpr int in_size = side * side * in, size = side * side * out / (stride * stride);
   constexpr float share = float(kGroups) / size, epsilon = 1e-5f;
-  const int images = pass.images, first = std::exchange(pass.next_param, pass.next_param + 3);
+  const int first = std::exchange(pass.next_param, pass.next_param + 3);
   const float *weight = pass.params[first], *scale = pass.params[first + 1];
   const float* shift = pass.params[first + 2];
-  float *normalised = pass.buffer(images * size), *inverses = pass.buffer(images * out);
-  Features y{pass.buffer(images * size), pass.buffer(images * size)};
-  auto each = [](int n, auto visit) __attribute__((always_inline)) {
-    for (int pixel = n * size; pixel < (n + 1) * size; pixel += out)
-      _Pragma("GCC unroll 8") for (int c = 0; c < out; c += kLanes) visit(pixel + c, c);
-  };
+  float *normalised = pass.memory.take(kImages * size), *inverses = pass.memory.take(kImages * out);
+  const Features y = pass.features(kImages * size);
 
-  Conv::forward(images, x.value, weight, normalised);
-  for (int n = 0; n < images; ++n) {
-    float mean[out] = {}, variance[out] = {}, *inverse = inverses + n * out;
-    each(n, [&](int i, int c) { at(mean + c) += at(normalised + i); });
+  Conv conv(pass.scratch, weight, true);
+  for (int n = 0; n < kImages; ++n) {
+    float *z = normalised + n * size, *value = y.value + n * size, *inverse = inverses + n * out;
+    if (n % Conv::images == 0)
+      conv.forward(x.value + n * in_size, z, {z + Conv::images * size}, {value});
+    alignas(64) float mean[out] = {}, variance[out] = {};
+    sum_up<size, out>(mean, variance, [&](int i, int, Vec* sums) { sums[0] += at(z + i); });
     over_groups<out>(mean, share);
-    each(n, [&](int i, int c) {
-      Vec centred = at(normalised + i) - at(mean + c);
-      at(variance + c) += centred * centred;
+    sum_up<size, out>(mean, variance, [&](int i, int c, Vec* sums) {
+      Vec centred = at(z + i) - at(mean + c);
+      sums[1] += centred * centred;
     });
     over_groups<out>(variance, share);
     for (int c = 0; c < out; ++c) inverse[c] = 1 / std::sqrt(variance[c] + epsilon);
-    each(n, [&](int i, int c) {
-      Vec value = at(normalised + i) = (at(normalised + i) - at(mean + c)) * at(inverse + c);
-      value = value * at(scale + c) + at(shift + c);
-      if (other.value) value += at(other.value + i);
-      at(y.value + i) = rectified ? (value < 0 ? Vec{} : value) : value;
-      at(y.gradient + i) = Vec{};
+    sum_up<size, out>(mean, variance, [&](int i, int c, Vec*) {
+      Vec result = at(z + i) = (at(z + i) - at(mean + c)) * at(inverse + c);
+      result = result * at(scale + c) + at(shift + c);
+      if (other.value) result += at(other.value + n * size + i);
+      at(value + i) = rectified ? (result < 0 ? Vec{} : result) : result;
     });
   }
 
-  pass.tape.push_back([=, gradients = pass.gradients + first] {
-    float *d_scale = gradients[1], *d_shift = gradients[2];
-    std::fill_n(d_scale, out, 0.f), std::fill_n(d_shift, out, 0.f);
-    for (int n = 0; n < images; ++n) {
-      float sum[out] = {}, product[out] = {};
-      each(n, [&](int i, int c) {
-        Vec g = at(y.gradient + i);
-        if (rectified) at(y.gradient + i) = g = at(y.value + i) > 0 ? g : Vec{};
-        if (other.value) at(other.gradient + i) += g;
-        at(sum + c) += g, at(product + c) += g * at(normalised + i);
+  pass.tape.push_back([=, scratch = pass.scratch, gradients = pass.gradients + first]() mutable {
+    float* dz = scratch.take(Conv::images * size);
+    Conv conv(scratch, weight, false);
+    for (int n = 0; n < kImages; ++n) {
+      const float *z = normalised + n * size, *value = y.value + n * size;
+      float *dy = y.gradient + n * size, *own = dz + n % Conv::images * size;
+      alignas(64) float sum[out] = {}, product[out] = {};
+      sum_up<size, out>(sum, product, [&](int i, int, Vec* sums) {
+        Vec g = std::exchange(at(dy + i), Vec{});
+        at(own + i) = g = !rectified ? g : at(value + i) > 0 ? g : Vec{};
+        if (other.value) at(other.gradient + n * size + i) += g;
+        sums[0] += g, sums[1] += g * at(z + i);
       });
-      for (int c = 0; c < out; ++c) {
-        d_shift[c] += sum[c], d_scale[c] += product[c];
-        sum[c] *= scale[c], product[c] *= scale[c];
+      for (int c = 0; c < out; c += kLanes) {
+        at(gradients[1] + c) += at(product + c), at(gradients[2] + c) += at(sum + c);
+        at(sum + c) *= at(scale + c), at(product + c) *= at(scale + c);
       }
       over_groups<out>(sum, share), over_groups<out>(product, share);
-      each(n, [&](int i, int c) {
-        Vec g = at(y.gradient + i) * at(scale + c) - at(sum + c);
-        at(y.gradient + i) = (g - at(normalised + i) * at(product + c)) * at(inverses + n * out + c);
+      sum_up<size, out>(sum, product, [&](int i, int c, Vec*) {
+        Vec g = at(own + i) * at(scale + c) - at(sum + c);
+        at(own + i) = (g - at(z + i) * at(product + c)) * at(inverses + n * out + c);
       });
+      if (int start = n + 1 - Conv::images; (n + 1) % Conv::images == 0)
+        conv.backward(x.value + start * in_size, dz, x.gradient + start * in_size, start > 0,
+                      {z + size}, {x.value + (n + 1) * in_size});
     }
-    Conv::backward(images, x.value, weight, y.gradient, x.gradient, gradients[0]);
+    conv.add_gradient(gradients[0]);
   });
   return y;
 }
@@ -334,6 +426,7 @@ Features stage(Pass& pass, Features x) {
   if constexpr (stride > 1) {
     Features inner = layer<in, out, 3, stride, side>(pass, x);
     Features residual = layer<out, out, 3, 1, after, false>(pass, inner);
+    pass.next_gradient++;  // The sum may share its gradient with `inner`, but not with x.
     x = layer<in, out, 1, stride, side>(pass, x, residual);
   }
   for (int block = stride > 1; block < 3; ++block)
@@ -341,23 +434,28 @@ Features stage(Pass& pass, Features x) {
   return x;
 }
 
-// Pooling, the linear layer and the mean cross-entropy, forward and backward.
-float head(Pass& pass, Features x, int pixels, int classes, const int64_t* labels) {
+// Pooling, the linear layer and the cross-entropy, forward and backward. Returns the losses' sum.
+float head(Pass& pass, Features x, int classes, const int64_t* labels, int count, int all) {
+  constexpr int pixels = 4 * 4, size = pixels * kWidest;
   const float *weight = pass.params[pass.next_param], *bias = pass.params[pass.next_param + 1];
   float *d_weight = pass.gradients[pass.next_param], *d_bias = pass.gradients[pass.next_param + 1];
-  std::fill_n(d_weight, classes * kWidest, 0.f), std::fill_n(d_bias, classes, 0.f);
-  float *logits = pass.buffer(classes), loss = 0;
-  for (int n = 0, size = pixels * kWidest; n < pass.images; ++n) {
+  std::vector<float> logits(classes);
+  float loss = 0;
+  for (int n = 0; n < count; ++n) {
     float mean[kWidest] = {}, d_mean[kWidest] = {}, total = 0;
     for (int i = 0; i < size; i += kLanes) at(mean + i % kWidest) += at(x.value + n * size + i);
     for (float& value : mean) value /= pixels;
-    for (int k = 0; k < classes; ++k)
-      logits[k] = std::transform_reduce(mean, mean + kWidest, weight + k * kWidest, bias[k]);
-    float top = *std::max_element(logits, logits + classes);
-    for (int k = 0; k < classes; ++k) total += std::exp(logits[k] - top);
-    loss += std::log(total) + top - logits[labels[n]];
     for (int k = 0; k < classes; ++k) {
-      float g = (std::exp(logits[k] - top) / total - (k == labels[n])) / pass.images;
+      Vec sum = {};
+      for (int c = 0; c < kWidest; c += kLanes) sum += at(mean + c) * at(weight + k * kWidest + c);
+      logits[k] = std::reduce((float*)&sum, (float*)&sum + kLanes, bias[k]);
+    }
+    float top = *std::max_element(logits.begin(), logits.end());
+    loss += top - logits[labels[n]];
+    for (float& logit : logits) total += logit = std::exp(logit - top);
+    loss += std::log(total);
+    for (int k = 0; k < classes; ++k) {
+      float g = (logits[k] / total - (k == labels[n])) / all;
       d_bias[k] += g;
       for (int c = 0; c < kWidest; c += kLanes) {
         at(d_weight + k * kWidest + c) += g * at(mean + c);
@@ -366,18 +464,22 @@ float head(Pass& pass, Features x, int pixels, int classes, const int64_t* label
     }
     for (int i = 0; i < size; i += kLanes) at(x.gradient + n * size + i) = at(d_mean + i % kWidest);
   }
-  return loss / pass.images;
+  return loss;
 }
 
 }  // namespace
 
-// Takes a multiple of 4 images, each 16×16×3. Sets the gradients and returns the loss.
+// Takes images of 16×16×3, padded to a multiple of 16. Adds to the gradients and returns the loss.
 extern "C" float resnet20_pass(int images, int classes, float* pixels, const int64_t* labels,
                                const float* const* params, float* const* gradients) {
-  Pass pass{images, params, gradients};
-  Features x = layer<3, 16, 3, 1, 16>(pass, {pixels, nullptr});
-  x = stage<32, kWidest, 8>(pass, stage<16, 32, 16>(pass, stage<16, 16, 16>(pass, x)));
-  float loss = head(pass, x, 4 * 4, classes, labels);
-  for (auto step = pass.tape.rbegin(); step != pass.tape.rend(); ++step) (*step)();
-  return loss;
+  float loss = 0;
+  for (int n = 0; n < images; n += kImages) {
+    Pass pass{params, gradients};
+    std::fill_n(pass.shared_gradients, 3 * pass.largest, 0.f);
+    Features x = layer<3, 16, 3, 1, 16>(pass, {pixels + n * 16 * 16 * 3, nullptr});
+    x = stage<32, kWidest, 8>(pass, stage<16, 32, 16>(pass, stage<16, 16, 16>(pass, x)));
+    loss += head(pass, x, classes, labels + n, std::min(kImages, images - n), images);
+    for (auto step = pass.tape.rbegin(); step != pass.tape.rend(); ++step) (*step)();
+  }
+  return loss / images;
 }

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastkl.training.batches import Batch
 
-_SHAPE = 3, 16, 16
+_SHAPE, _AT_A_TIME = (3, 16, 16), 16
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno"]
 # GCC's code for AMD's Zen 3 is a third slower than its generic code.
 _FLAGS += ["-mtune=generic", "-funroll-loops"]
@@ -24,33 +24,34 @@ class ResNet20Clients:
     """Like `fastkl.Clients` with cross-entropy, for the ResNet-20 in float32 on a CPU."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        for model in models:
-            model.to(memory_format=torch.contiguous_format)
-        self._params = [list(model.parameters()) for model in models]
-        self._gradients = [[torch.empty_like(param) for param in own] for own in self._params]
+        self._passes = list(map(_Pass, models))
 
     def backward(self, batches: Sequence[Batch]) -> Tensor:
         """Sets each model's `.grad`, which is valid until the next call. Returns the losses."""
-        clients = zip(self._params, self._gradients, batches, strict=True)
-        return torch.tensor([_pass(params, grads, *batch) for params, grads, batch in clients])
+        return torch.tensor([run(*batch) for run, batch in zip(self._passes, batches, strict=True)])
 
 
-def _pass(
-    params: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Tensor, targets: Tensor
-) -> float:
-    if inputs.shape[1:] != _SHAPE or len(inputs) % 4:
-        raise ValueError(
-            f"the C++ pass takes a multiple of 4 images of shape {_SHAPE}, not "
-            f"{tuple(inputs.shape)}"
-        )
-    pixels, labels = inputs.float().permute(0, 2, 3, 1).contiguous(), targets.long().contiguous()
-    for param, gradient in zip(params, gradients, strict=True):
-        param.grad = gradient
-    data = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (pixels, labels))
-    loss: float = _library().resnet20_pass(
-        len(pixels), len(params[-1]), *data, _addresses(params), _addresses(gradients)
-    )
-    return loss
+class _Pass:
+    def __init__(self, model: nn.Module) -> None:
+        self._params = list(model.to(memory_format=torch.channels_last).parameters())
+        self._flat = torch.empty(sum(param.numel() for param in self._params))
+        parts = self._flat.split([param.numel() for param in self._params])
+        pairs = zip(parts, self._params, strict=True)
+        self._gradients = [part.as_strided(param.shape, param.stride()) for part, param in pairs]
+
+    def __call__(self, inputs: Tensor, targets: Tensor) -> float:
+        if inputs.shape[1:] != _SHAPE:
+            raise ValueError(f"the C++ pass takes images of shape {_SHAPE}, not {inputs.shape[1:]}")
+        count, labels = len(inputs), targets.long().contiguous()
+        pixels = torch.zeros(count + -count % _AT_A_TIME, *_SHAPE[1:], _SHAPE[0])
+        pixels[:count] = inputs.permute(0, 2, 3, 1)
+        self._flat.zero_()
+        for param, gradient in zip(self._params, self._gradients, strict=True):
+            param.grad = gradient
+        data = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (pixels, labels))
+        addresses = map(_addresses, (self._params, self._gradients))
+        loss: float = _library().resnet20_pass(count, len(self._params[-1]), *data, *addresses)
+        return loss
 
 
 def _addresses(tensors: Iterable[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":

@@ -98,7 +98,7 @@ def test_gpu_check_covers_every_gpu_test_and_medium_run(request, tmp_path):
     assert tuple(config.method for config in runs) == gpu_check.MEDIUM
 
 
-@pytest.mark.parametrize("count", [4, 20])
+@pytest.mark.parametrize("count", [3, 20])
 def test_the_cpp_pass_gives_autograds_gradients(count):
     torch.manual_seed(0)
     model = models.resnet20((3, 16, 16), 7)
@@ -116,10 +116,10 @@ def test_the_cpp_pass_gives_autograds_gradients(count):
         assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
 
 
-@pytest.mark.parametrize("shape", [(3, 3, 16, 16), (4, 3, 8, 8), (4, 1, 16, 16)])
+@pytest.mark.parametrize("shape", [(4, 3, 8, 8), (4, 1, 16, 16)])
 def test_the_cpp_pass_refuses_other_shapes(shape):
     clients = resnet20_pass.ResNet20Clients([models.resnet20(shape[1:], 2)])
-    with pytest.raises(ValueError, match="a multiple of 4 images"):
+    with pytest.raises(ValueError, match="takes images of shape"):
         clients.backward([(torch.zeros(shape), torch.zeros(shape[0], dtype=torch.long))])
 
 

@@ -13,14 +13,14 @@ BINS = 15
 
 
 def measure(
-    optimizer: fastkl.KLAdam, logits: Callable[[], Tensor], labels: Tensor, seed: int
+    optimizer: fastkl.KLAdam, logits: Callable[[], Tensor], labels: Tensor, batch: int, seed: int
 ) -> dict[str, tuple[float, float, float]]:
     """The scores of each way to predict. `logits` runs the optimizer's model."""
     found = {"the mean": scores(logits().softmax(1), labels)}
     for temperature in TEMPERATURES:
         generator, draws = torch.Generator().manual_seed(seed), []
         for _ in range(DRAWS):
-            with optimizer.sample(temperature, generator=generator):
+            with optimizer.sample(temperature, batch_size=batch, generator=generator):
                 draws.append(logits().softmax(1))
         name = f"{DRAWS} draws at temperature {temperature:g}"
         found[name] = scores(torch.stack(draws).mean(0), labels)

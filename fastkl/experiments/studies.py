@@ -134,6 +134,29 @@ def deep(steps: int, seeds: int, methods: Collection[str]) -> Experiment:
     return _study("deep", cells, seeds)
 
 
+PAPER_STEPS = 98_000
+"""250 epochs of CIFAR-100 in batches of 128."""
+TUNING_STEPS = PAPER_STEPS // 32
+_LONG_FIRST_LR = {
+    REFERENCE: 0.002, "CorrectedAdam": 0.001, "KLAdam": 0.004, "EuclideanAdam": 0.004, "QGM": 0.025,
+}  # fmt: skip
+
+
+def long(lengths: Collection[int], methods: Collection[str]) -> Experiment:
+    """The deep study's gossip at several lengths, each a row. Rates are tuned on the shortest."""
+
+    def settings(method: str, steps: int) -> RunSettings:
+        scenario = POOLED if method == REFERENCE else MAIN_SCENARIO
+        return _settings(method, scenario, steps, lr=_LONG_FIRST_LR[method], **_DEEP)
+
+    cells = [
+        Cell(f"{steps:,}", method, settings(method, steps), tuned_on=settings(method, min(lengths)))
+        for steps in sorted(set(lengths))
+        for method in _chosen("method", methods, _LONG_FIRST_LR)
+    ]
+    return _study("long", cells, 1)
+
+
 _MODELS = "fastkl.experiments.study_models"
 _TASKS: dict[str, RunSettings] = {
     "fine-tuning": {

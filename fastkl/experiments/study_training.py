@@ -42,7 +42,6 @@ class StudyConfig(Config):
     proportional_batches: bool = False
     """Each client's part of a step follows its size. Otherwise the parts are equal."""
     batchnorm: Literal["live", "frozen", "frozen halfway"] = "live"
-    prior_precision: float | None = None
     local_method: str | None = None
     """One of `LOCAL` or `ALL_REDUCED`, which takes the place of `method`."""
     measure: Literal["worst", "before", "calibration"] | None = None
@@ -126,10 +125,6 @@ class _StudyTraining(GossipTraining):
     def _lr_factor(self, step: int) -> float:
         return 1.0 if self._config.constant_lr else super()._lr_factor(step)
 
-    def _optimizer(self, params: list[nn.Parameter], peer: Any, **options: Any) -> Any:
-        options |= self._config.model_dump(include={"prior_precision"}, exclude_none=True)
-        return super()._optimizer(params, peer, **options)
-
     def _batches(self, parts: list[np.ndarray], own: list[int]) -> BatchSource:
         if self._config.proportional_batches:
             return _ProportionalBatches(self._job, self.steps)
@@ -181,6 +176,7 @@ class _StudyTraining(GossipTraining):
                 self._optimizers[0],
                 lambda: self._outcomes(self.models[0])["logits"],
                 self._data.test.targets,
+                self._config.batch,
                 self._config.seed,
             )
         return TrainingResult(model, self.summary, {})

@@ -27,6 +27,7 @@ NATURAL = replace(EXPECTATION, function=rules.natural, kernel="natural")
 
 FLAT_PRIOR = 1e-16
 """A precision whose floor under √v̂ is at most Adam's usual ε, and whose inverse fits float32."""
+PRECISION_EVERY = 32
 
 
 @docstrings.shared
@@ -53,7 +54,8 @@ class KLAdam(GossipOptimizer):
             flat prior, or that of a checkpoint that was loaded, and `variance` and `sample` take
             1 in place of a flat one.
         precision_every: After the first 100 rounds, send the precision only in every kth round.
-            The others average the weights alone, with half the traffic.
+            The others average the weights alone, with half the traffic. By default k is 32, or
+            that of a checkpoint that was loaded.
         mixing: "graph" uses the graph's weights. "size" pulls harder toward clients with more
             samples, instead of weighting their gradients.
         {network}
@@ -87,7 +89,7 @@ class KLAdam(GossipOptimizer):
         geometry: Literal["expectation", "natural"] = "expectation",
         prior_precision: float | None = None,
         backend: BackendName = "auto",
-        precision_every: int = 1,
+        precision_every: int | None = None,
         mixing: Literal["graph", "size"] = "graph",
         maximize: bool = False,
         weighting: Weighting = "samples",
@@ -101,15 +103,19 @@ class KLAdam(GossipOptimizer):
         self._check_flags(amsgrad=amsgrad, differentiable=differentiable)
         self.geometry = checks.choice("geometry", geometry, ("expectation", "natural"))
         self._prior_is_default = prior_precision is None
+        self._period_is_default = precision_every is None
         self.prior_precision = checks.positive(
             "prior_precision", FLAT_PRIOR if prior_precision is None else prior_precision
         )
-        self.precision_every = checks.integer("precision_every", precision_every)
+        self.precision_every = checks.integer(
+            "precision_every", PRECISION_EVERY if precision_every is None else precision_every
+        )
         self.mixing = checks.choice("mixing", mixing, ("graph", "size"))
         if mixing == "size" and weighting == "clients":
             raise ValueError('mixing="size" weights by samples, so weighting can\'t be "clients"')
         self.phases = (EXPECTATION if geometry == "expectation" else NATURAL,)
         self._samples: int | None = None
+        self._mean_square_weight = 1.0
         self._sampling = False
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(
@@ -117,13 +123,16 @@ class KLAdam(GossipOptimizer):
             gossip_every=gossip_every, message_dtype=message_dtype, capturable=capturable,
         )  # fmt: skip
 
-    def variance(self, param: Tensor, *, samples: int | None = None) -> Tensor:
-        """The posterior variance of each weight: 1 / (prior_precision + samples · v̂).
+    def variance(self, param: Tensor, *, batch_size: int, samples: int | None = None) -> Tensor:
+        """The posterior variance of each weight: 1 / (prior_precision + samples · batch_size · v̂).
 
-        The default prior is flat, which would bound no variance, so here it counts as 1.
+        The loss must be the batch's mean negative log-likelihood. Near its optimum, batch_size · v̂
+        is then one sample's Fisher information. The default prior is flat, which would bound no
+        variance, so here it counts as 1.
 
         Args:
             param: One of the optimizer's parameters.
+            batch_size: The samples in a step of one client, the same for all of them.
             samples: The size of the training set. With a peer it is already known.
 
         Returns:
@@ -132,27 +141,33 @@ class KLAdam(GossipOptimizer):
         Raises:
             ValueError: If `param` is not the optimizer's, or `samples` is needed and missing.
         """
+        scale = self._precision_scale(batch_size, samples)
         for group in self.param_groups:
             if any(param is member for member in group["params"]):
-                return self._variance(param, group, samples)
+                return self._variance(param, group, scale)
         raise ValueError("this tensor is not one of the optimizer's parameters")
 
-    def _variance(self, param: Tensor, group: Mapping[str, Any], samples: int | None) -> Tensor:
+    def _precision_scale(self, batch_size: int, samples: int | None) -> float:
         count = self._samples if samples is None else checks.integer("samples", samples)
         if count is None:
             raise ValueError("without a peer, give the size of the training set as samples=")
+        # The clients share v, which is of gradients that were weighted by the clients' sizes.
+        return count * checks.integer("batch_size", batch_size) / self._mean_square_weight
+
+    def _variance(self, param: Tensor, group: Mapping[str, Any], scale: float) -> Tensor:
         state = self.state.get(param, {})
         bias = 1 - float(group["betas"][1]) ** float(state.get("step", 0))
         second = state["exp_avg_sq"] if "exp_avg_sq" in state else torch.zeros_like(param)
         second = second.to(param.device, state_dtype([param, second]))
         flat = self._prior_is_default and self.prior_precision == FLAT_PRIOR
-        return 1 / ((1.0 if flat else self.prior_precision) + count / (bias or 1) * second)
+        return 1 / ((1.0 if flat else self.prior_precision) + scale / (bias or 1) * second)
 
     @contextlib.contextmanager
     def sample(
         self,
         temperature: float = 1.0,
         *,
+        batch_size: int,
         samples: int | None = None,
         generator: torch.Generator | None = None,
     ) -> Iterator[None]:
@@ -161,7 +176,8 @@ class KLAdam(GossipOptimizer):
         Frozen and never updated weights stay as they are.
 
         Args:
-            temperature: Multiplies the variance. Choose it on validation data: 1 is far too high.
+            temperature: Multiplies the variance.
+            batch_size: The samples in a step of one client, as in `variance`.
             samples: The size of the training set. With a peer it is already known.
             generator: The source of the random numbers.
 
@@ -172,7 +188,7 @@ class KLAdam(GossipOptimizer):
             ValueError: If `temperature` is not positive, or `samples` is needed and missing.
         """
         checks.positive("temperature", temperature)
-        params = self._refresh()
+        scale, params = self._precision_scale(batch_size, samples), self._refresh()
         drawn = [
             (param, self.param_groups[group], param.detach().clone())
             for param, group in zip(params.params, params.groups, strict=True)
@@ -182,7 +198,7 @@ class KLAdam(GossipOptimizer):
         try:
             with torch.no_grad():
                 for param, group, _ in drawn:
-                    deviation = (temperature * self._variance(param, group, samples)).sqrt()
+                    deviation = (temperature * self._variance(param, group, scale)).sqrt()
                     param.copy_(torch.normal(param.to(deviation), deviation, generator=generator))
             yield
         finally:
@@ -199,6 +215,8 @@ class KLAdam(GossipOptimizer):
                 "give samples= to simulate() or connect(), or to join()"
             )
         self._samples = sum(counts)
+        if self.weighting == "samples" and self.mixing == "graph":
+            self._mean_square_weight = len(counts) * sum(n**2 for n in counts) / sum(counts) ** 2
         graph = super()._validate_peer(peer)
         if self.mixing == "size":
             if 0 in counts or not graph.undirected:
@@ -217,7 +235,8 @@ class KLAdam(GossipOptimizer):
         return {name: getattr(self, name) for name in names}
 
     def _options_left_to_checkpoint(self) -> dict[str, float]:
-        return {"prior_precision": 1.0} if self._prior_is_default else {}
+        prior = {"prior_precision": 1.0} if self._prior_is_default else {}
+        return prior | ({"precision_every": 1} if self._period_is_default else {})
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
         return gossip.moment_is_due(self.precision_every)

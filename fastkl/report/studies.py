@@ -131,6 +131,33 @@ def deep(entries: Sequence[Entry]) -> str:
     return table(rows)
 
 
+def long(entries: Sequence[Entry]) -> str:
+    """A column for each number of steps."""
+    rates = {entry.cell.column: _searched(entry) for entry in reversed(entries)}
+    searches = table([["", "Validation accuracy by lr"], *reversed(rates.items())])
+    return f"{_grid(entries, _spread)}\n\n{searches}"
+
+
+def plot_long(entries: Sequence[Entry], path: Path) -> None:
+    curves = defaultdict(list)
+    for entry in entries:
+        curves[entry.cell.column].append((entry.cell.settings["steps"], *_values(entry)))
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for method, points in curves.items():
+        style = "ko--" if method == REFERENCE else "o-"
+        axes.plot(*zip(*points, strict=True), style, label=name_of(method))
+    lengths = {entry.cell.settings["steps"]: entry.cell.row for entry in entries}
+    axes.set(xscale="log", xlabel="The run's length in steps", ylabel="Test accuracy (%)")
+    axes.set(ylim=(0, None), title="ResNet-20 on CIFAR-100, a ring of eight at α = 0.01")
+    axes.set_xticks(list(lengths), lengths.values())
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def plot_deep(entries: Sequence[Entry], path: Path) -> None:
     """Of the main scenario."""
     points = []

@@ -40,8 +40,11 @@ _NAMES = {
     "align": tuple(methods.ORDERS),
     "privacy": ("none", "record", "patient", "client", "paper"),
     "device": ("auto", "cpu", "cuda"),
+    "mixing": ("graph", "size"),
+    "geometry": ("expectation", "natural"),
 }
 _MASKED = "RelayAdam", *methods.FEDERATED
+_KL = "KLAdam", "KLAdam-natural"
 _ONLY_FOR = {
     **dict.fromkeys(
         ("epochs", "augment", "warmup", "compile", "workers"), tuple(methods.SERVERLESS)
@@ -53,6 +56,9 @@ _ONLY_FOR = {
     "sampling_rate": ("FedSGD",),
     **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
     "transforms": tuple(name for name in methods.NAMES if name not in methods.ALIGNING),
+    "precision_every": (*_KL, "CorrectedAdam"),
+    **dict.fromkeys(("prior_precision", "mixing"), _KL),
+    "geometry": ("KLAdam",),
     "mu": ("FedProx",),
     **dict.fromkeys(("align", "rho", "label_aware", "paper_rho", "resplit"), ("FedAlign",)),
 }
@@ -182,6 +188,14 @@ class Config(pydantic.BaseModel):
     whole_patients: bool = Field(
         False, description="Give each patient to one simulated client, as patient privacy does."
     )
+    precision_every: Count | None = Field(
+        None, description="Rounds to a message with the precision: 32, or 8 for CorrectedAdam."
+    )
+    prior_precision: Positive | None = Field(None, description="KLAdam's prior. By default flat.")
+    mixing: str = Field(
+        "graph", description="KLAdam's weights: graph, or size to favour the large."
+    )
+    geometry: str = Field("expectation", description="KLAdam's barycenter: expectation or natural.")
 
     @pydantic.model_validator(mode="before")
     @classmethod

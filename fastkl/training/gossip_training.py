@@ -74,6 +74,8 @@ class GossipTraining:
     def _optimizer(self, params: list[nn.Parameter], peer: Any, **options: Any) -> Any:
         config = self._job.config
         options |= {"weight_decay": config.weight_decay, "gossip_every": config.gossip_every}
+        rule = {"precision_every", "prior_precision", "mixing", "geometry"}
+        options |= config.model_dump(include=rule, exclude_defaults=True)
         if config.method == "RelayAdam":
             options |= config.model_dump(include={"message_bits", "max_grad_norm"})
             # A study that began under release 0.2.0 has it off, and `join` masks all the same.

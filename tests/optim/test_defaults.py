@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fastkl
+from fastkl.optim.engine import gossip
 from fastkl.topology import ring
 from tests.helpers import Network, Vectors, assert_identical, restore
 
@@ -57,10 +58,21 @@ def test_a_checkpoint_keeps_its_prior_unless_another_was_asked_for(name):
     first = Network(name, ring(2), prior_precision=3.0).run(2)
     second = restore(Network(name, ring(2)), first)
     assert_identical(second.run(2).weights(), first.run(2).weights())
-    variances = [n.optimizers[0].variance(n.models[0][0].bias) for n in (first, second)]
+    variances = [
+        n.optimizers[0].variance(n.models[0][0].bias, batch_size=4) for n in (first, second)
+    ]
     assert_identical(*variances)
     with pytest.raises(ValueError, match=r"prior_precision 3\.0, not 1\.0"):
         restore(Network(name, ring(2), prior_precision=1.0), second)
+
+
+def test_a_checkpoint_keeps_its_period_unless_another_was_asked_for(monkeypatch):
+    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 0)
+    first = Network("expectation", ring(2), precision_every=1).run(2)
+    second = restore(Network("expectation", ring(2)), first)
+    assert_identical(second.run(3).weights(), first.run(3).weights())
+    with pytest.raises(ValueError, match="precision_every 1, not 32"):
+        restore(Network("expectation", ring(2), precision_every=32), second)
 
 
 def test_the_default_posterior_has_a_proper_prior():
@@ -69,4 +81,5 @@ def test_the_default_posterior_has_a_proper_prior():
     weight.grad = torch.tensor([0.0, 0.3])
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
-    torch.testing.assert_close(optimizer.variance(weight), torch.tensor([1, 1 / (1 + 100 * 0.09)]))
+    variance = optimizer.variance(weight, batch_size=1)
+    torch.testing.assert_close(variance, torch.tensor([1, 1 / (1 + 100 * 0.09)]))

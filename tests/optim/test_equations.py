@@ -152,7 +152,8 @@ def test_the_order_in_which_clients_step_changes_no_bit(name):
 @pytest.mark.parametrize(
     ("name", "options", "vectors", "state"),
     [
-        ("expectation", {}, 2, 2),
+        ("expectation", {}, 1 + 1 / 32, 2),
+        ("expectation", {"precision_every": 1}, 2, 2),
         ("natural", {"precision_every": 8}, 1.125, 2),
         ("euclidean", {"message_dtype": torch.bfloat16}, 0.5, 2),
         ("corrected", {}, 1.125, 4),
@@ -167,8 +168,8 @@ def test_counters(name, options, vectors, state, monkeypatch):
     clients = Vectors(name, topology.ring(4), size, dtype=torch.float32, **options)
     sent = []
     for _ in range(2):
-        for _ in range(16):
+        for _ in range(32):
             clients.step()
         sent.append(clients.optimizers[0].bytes_sent)
-    assert (sent[1] - sent[0]) / (16 * 2 * 4 * size) == pytest.approx(vectors, rel=1e-3)
+    assert (sent[1] - sent[0]) / (32 * 2 * 4 * size) == pytest.approx(vectors, rel=1e-3)
     assert clients.optimizers[0].state_bytes == 4 * (state * size + 1)

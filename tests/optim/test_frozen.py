@@ -6,7 +6,15 @@ import torch
 import fastkl
 from fastkl.optim.engine import gossip, manifest
 from fastkl.topology import exponential, ring
-from tests.helpers import GOSSIP, OPTIMIZERS, Network, assert_identical, restore, small_model, train
+from tests.helpers import (
+    GOSSIP,
+    OPTIMIZERS,
+    Network,
+    assert_identical,
+    restore,
+    small_model,
+    train,
+)
 
 every_rule = pytest.mark.parametrize("name", OPTIMIZERS)
 
@@ -62,7 +70,7 @@ def test_alone_a_frozen_parameter_has_no_state_and_no_new_version(target):
     optimizer.step()
     assert optimizer.state_bytes == fastkl.KLAdam(model[2].parameters()).state_bytes
     assert model[0].weight._version == version
-    assert (optimizer.variance(model[0].weight, samples=9) == 1).all()
+    assert (optimizer.variance(model[0].weight, batch_size=1, samples=9) == 1).all()
 
 
 @every_rule

@@ -26,7 +26,7 @@ def test_the_barycenter_minimises_the_weighted_kl(geometry):
 
     def variances():
         pairs = zip(clients.optimizers, clients.params, strict=True)
-        return torch.stack([optimizer.variance(param) for optimizer, param in pairs])
+        return torch.stack([optimizer.variance(param, batch_size=1) for optimizer, param in pairs])
 
     before = Normal(clients.x, variances().sqrt())
     clients.step()
@@ -199,25 +199,49 @@ def test_corrected_adam_ends_five_times_nearer_the_pooled_optimum(n):
 def test_the_posterior_variance_and_samples():
     clients = Vectors("natural", topology.ring(1), 20_000, [40], prior_precision=2.0)
     param, optimizer = clients.params[0], clients.optimizers[0]
-    assert (optimizer.variance(param) == 0.5).all()
+    assert (optimizer.variance(param, batch_size=4) == 0.5).all()
     clients.step(torch.full((1, 20_000), 0.5).double())
-    torch.testing.assert_close(optimizer.variance(param), torch.full_like(param, 1 / 12))
+    variance = optimizer.variance(param, batch_size=4)
+    torch.testing.assert_close(variance, torch.full_like(param, 1 / 42))
     mean = param.detach().clone()
-    with optimizer.sample(temperature=3.0):
+    with optimizer.sample(temperature=10.5, batch_size=4):
         assert (param - mean).var().item() == pytest.approx(0.25, rel=0.05)
         with pytest.raises(RuntimeError, match="inside sample"):
             optimizer.step()
     assert torch.equal(param, mean)
-    with pytest.raises(KeyError), optimizer.sample():
+    with pytest.raises(KeyError), optimizer.sample(batch_size=4):
         raise KeyError
     assert torch.equal(param, mean)
 
 
-def test_a_lone_posterior_needs_the_number_of_samples():
+def test_a_posterior_guesses_neither_the_samples_nor_the_batch():
     param = torch.zeros(3, requires_grad=True)
     optimizer = fastkl.KLAdam([param])
     param.grad = torch.ones(3)
     optimizer.step()
     with pytest.raises(ValueError, match="samples="):
-        optimizer.variance(param)
-    torch.testing.assert_close(optimizer.variance(param, samples=9), torch.full((3,), 0.1))
+        optimizer.variance(param, batch_size=1)
+    with pytest.raises(TypeError, match="batch_size"):
+        optimizer.variance(param, samples=9)
+    with pytest.raises(TypeError, match="batch_size"):
+        optimizer.sample(samples=9)
+    variance = optimizer.variance(param, batch_size=1, samples=9)
+    torch.testing.assert_close(variance, torch.full((3,), 0.1))
+
+
+@pytest.mark.parametrize("batch", [1, 16, 128])
+@pytest.mark.parametrize("sizes", [[4096], [3072, 512, 256, 256]], ids=["alone", "unequal"])
+def test_the_variance_is_that_of_a_bayesian_regression(sizes, batch):
+    inputs, true = torch.randn(sum(sizes), 10).double(), torch.randn(10).double()
+    targets = inputs @ true + torch.randn(len(inputs))
+    exact = torch.linalg.inv(inputs.T @ inputs + torch.eye(10)).diag()
+    clients = Vectors("expectation", topology.ring(len(sizes)), 10, sizes)
+    for param in clients.params:
+        param.data.copy_(true)
+    own = torch.arange(len(inputs)).split(sizes)
+    for _ in range(500):
+        rows = torch.stack([part[torch.randint(len(part), (batch,))] for part in own])
+        errors = inputs[rows] @ clients.x[..., None] - targets[rows, None]
+        clients.step((errors * inputs[rows]).mean(1))
+    ratios = clients.optimizers[0].variance(clients.params[0], batch_size=batch) / exact
+    assert ratios.log().abs().max() < math.log(1.5)

@@ -140,7 +140,7 @@ def unpack(packed: Any, owner: Owner) -> Unpacked:
     state = FlatState(owner.state_names, params, params.trainable, by_param)
     if "network" not in facts:
         return Unpacked(groups, state, ResumeState(), {}, foreign)
-    options = {name: float(facts["network"].get(name, v)) for name, v in owner.open_options.items()}
+    options = {key: type(v)(facts["network"].get(key, v)) for key, v in owner.open_options.items()}
     return Unpacked(groups, state, _resume_state(facts, entries, owner, required), options, foreign)
 
 
