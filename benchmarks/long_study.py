@@ -16,7 +16,7 @@ from fastkl.cli.studies import run
 from fastkl.experiments import studies
 from fastkl.report import studies as report
 
-LENGTHS = studies.TUNING_STEPS, studies.PAPER_STEPS // 4, studies.PAPER_STEPS
+LENGTHS = studies.TUNING_STEPS, studies.PAPER_STEPS // 5, studies.PAPER_STEPS
 
 
 def main(argv=None):
