@@ -13,7 +13,7 @@ from rich.progress import Progress
 
 from fastkl import experiments
 from fastkl.cli import info as installed
-from fastkl.cli import tables
+from fastkl.cli import tables, theory
 from fastkl.cli.messages import as_messages
 from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.experiments import reproduce as reproducing
@@ -137,7 +137,7 @@ def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
 def reproduce(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help=f"all, which is the default, or of: {', '.join(experiments.BY_NAME)}."),
+        typer.Argument(help=f"theory, all (the default) or of: {', '.join(experiments.BY_NAME)}."),
     ] = None,
     scale: Annotated[
         str, typer.Option(help="smoke, small (two cores), medium (minutes of a GPU) or paper.")
@@ -152,6 +152,10 @@ def reproduce(
 ) -> None:
     """Run the papers' experiments, on their data or yours. Finished runs are skipped."""
     with as_messages(RESUME):
+        if names and "theory" in names:
+            theory.reproduce(out / "theory", estimate)
+            if not (names := [name for name in names if name != "theory"]):
+                return
         plan = reproducing.plan(names or ["all"], scale, out, _given(flags))
         runs = plan.runs_of(method or ())
         todo = runner.unfinished(runs)
