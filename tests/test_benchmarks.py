@@ -9,7 +9,16 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from benchmarks import deep_figure, deep_study, gpu_check, one_client, resnet20_pass, shapes, tune
+from benchmarks import (
+    deep_figure,
+    deep_study,
+    gpu_check,
+    long_study,
+    one_client,
+    resnet20_pass,
+    shapes,
+    tune,
+)
 from benchmarks.one_client import Case
 from benchmarks.torch_rules import TorchRule
 from fastkl import models
@@ -129,7 +138,7 @@ def test_the_manuals_figure_is_drawn_from_its_table():
     assert points["CentralizedAdam"].deviation > 0
 
 
-def test_the_deep_study_takes_the_cpp_pass(tmp_path, monkeypatch, capsys):
+def test_the_deep_and_long_studies_take_the_cpp_pass(tmp_path, monkeypatch, capsys):
     for split in ("train", "test"):
         write_classes(tmp_path / "cifar100" / split, ("cat", "dog"), 10, 32)
     monkeypatch.setattr(torch.Tensor, "backward", lambda *_: pytest.fail("autograd ran"))
@@ -138,3 +147,6 @@ def test_the_deep_study_takes_the_cpp_pass(tmp_path, monkeypatch, capsys):
     places = ["--data", str(tmp_path), "--out", str(tmp_path / "runs")]
     deep_study.main([*places, "--steps=10", "--method=CentralizedAdam"])
     assert "| Pooled Adam | 100.0 ± 0.0 |" in capsys.readouterr().out
+    long_study.main([*places, "--method=CentralizedAdam", "--steps", "12", "10"])
+    assert "| CentralizedAdam | 100.0 | 100.0 |" in capsys.readouterr().out
+    assert (tmp_path / "runs" / "accuracy-length.png").exists()

@@ -95,12 +95,14 @@ def accuracy(steps: int, datasets: Collection[str], methods: Collection[str]) ->
 
 
 def calibration(steps: int) -> list[Experiment]:
-    """KLAdam with a prior, at its best rate on the accuracy study's ring."""
+    """KLAdam at its best rate, with and without skew."""
     tables = []
-    for data, lr in {"cifar100": 0.014, "fashion-mnist": 0.01}.items():
-        own = {"data": data, "model": _SHALLOW_MODELS[data], "lr": lr, "measure": "calibration"}
-        settings = _settings("KLAdam", MAIN_SCENARIO, steps, prior_precision=1.0, **own)
-        tables.append(_study(data, [Cell(MAIN_SCENARIO, "KLAdam", settings)], 3))
+    for data, lr in {"digits": 0.03, "cifar100": 0.014, "fashion-mnist": 0.01}.items():
+        model = _SHALLOW_MODELS.get(data, "mlp")
+        for scenario in "IID", MAIN_SCENARIO:
+            own = {"data": data, "model": model, "lr": lr, "measure": "calibration"}
+            cell = Cell(scenario, "KLAdam", _settings("KLAdam", scenario, steps, **own))
+            tables.append(_study(f"{data}, {scenario}", [cell], 3))
     return tables
 
 

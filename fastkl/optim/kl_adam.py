@@ -51,8 +51,8 @@ class KLAdam(GossipOptimizer):
             and variance. "natural" takes the reverse-KL one, which weights by precision.
         prior_precision: λ₀, the precision of a zero-mean Gaussian prior on every weight. It damps
             gradients below √(λ₀/N), and pulls the weights toward zero. By default a step has a
-            flat prior, or that of a checkpoint that was loaded, and `variance` and `sample` take
-            1 in place of a flat one.
+            flat prior, or that of a checkpoint that was loaded, and `variance` and `sample` fit
+            one to each tensor in place of a flat one.
         precision_every: After the first 100 rounds, send the precision only in every kth round.
             The others average the weights alone, with half the traffic. By default k is 32, or
             that of a checkpoint that was loaded.
@@ -128,7 +128,7 @@ class KLAdam(GossipOptimizer):
 
         The loss must be the batch's mean negative log-likelihood. Near its optimum, batch_size · v̂
         is then one sample's Fisher information. The default prior is flat, which would bound no
-        variance, so here it counts as 1.
+        variance, so here its variance is the mean square of `param`.
 
         Args:
             param: One of the optimizer's parameters.
@@ -160,7 +160,8 @@ class KLAdam(GossipOptimizer):
         second = state["exp_avg_sq"] if "exp_avg_sq" in state else torch.zeros_like(param)
         second = second.to(param.device, state_dtype([param, second]))
         flat = self._prior_is_default and self.prior_precision == FLAT_PRIOR
-        return 1 / ((1.0 if flat else self.prior_precision) + scale / (bias or 1) * second)
+        prior = param.detach().to(second).square().mean() if flat else 1 / self.prior_precision
+        return prior / (1 + prior * scale / (bias or 1) * second)
 
     @contextlib.contextmanager
     def sample(

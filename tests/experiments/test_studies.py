@@ -70,7 +70,7 @@ def test_the_study_of_real_models_reports_and_skips_what_is_done(data, tmp_path)
 
 def test_the_calibration_study(data):
     output = succeeds("study", "calibration", "--data", data, "--steps=2")
-    assert len(re.findall(r"temperature [\d.]+ \| [\d.]+ \| [\d.]+ \| [\d.]+ \|", output)) == 6
+    assert len(re.findall(r"temperature [\d.]+ \| [\d.]+ \| [\d.]+ \| [\d.]+ \|", output)) == 18
 
 
 def test_calibration_scores_by_hand():

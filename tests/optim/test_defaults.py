@@ -75,11 +75,11 @@ def test_a_checkpoint_keeps_its_period_unless_another_was_asked_for(monkeypatch)
         restore(Network("expectation", ring(2), precision_every=32), second)
 
 
-def test_the_default_posterior_has_a_proper_prior():
-    weight = torch.zeros(2, requires_grad=True)
-    optimizer = fastkl.KLAdam([weight], peer=fastkl.simulate(ring(1), [100])[0])
+def test_the_default_posterior_has_a_prior_of_the_weights_own_size():
+    weight = torch.tensor([0.1, -0.7], requires_grad=True)
+    optimizer = fastkl.KLAdam([weight], lr=0, peer=fastkl.simulate(ring(1), [100])[0])
     weight.grad = torch.tensor([0.0, 0.3])
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
-    variance = optimizer.variance(weight, batch_size=1)
-    torch.testing.assert_close(variance, torch.tensor([1, 1 / (1 + 100 * 0.09)]))
+    variance = optimizer.variance(weight, batch_size=2)
+    torch.testing.assert_close(variance, torch.tensor([1 / 4, 1 / (4 + 200 * 0.09)]))

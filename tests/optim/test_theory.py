@@ -215,8 +215,8 @@ def test_the_posterior_variance_and_samples():
 
 
 def test_a_posterior_guesses_neither_the_samples_nor_the_batch():
-    param = torch.zeros(3, requires_grad=True)
-    optimizer = fastkl.KLAdam([param])
+    param = torch.ones(3, requires_grad=True)
+    optimizer = fastkl.KLAdam([param], lr=0)
     param.grad = torch.ones(3)
     optimizer.step()
     with pytest.raises(ValueError, match="samples="):
