@@ -71,7 +71,7 @@ def test_alone_a_frozen_parameter_has_no_state_and_no_new_version(target):
     assert optimizer.state_bytes == fastkl.KLAdam(model[2].parameters()).state_bytes
     assert model[0].weight._version == version
     variance = optimizer.variance(model[0].weight, batch_size=1, samples=9)
-    assert (variance == model[0].weight.square().mean()).all()
+    assert (variance == model[0].weight.float().square().mean()).all()
 
 
 @every_rule
