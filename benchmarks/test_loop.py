@@ -33,8 +33,9 @@ def test_images_a_second(model, method, device, tmp_path, benchmark, report):
     pooled, _ = training_steps(
         tmp_path, method="CentralizedAdam", batch_size=CLIENTS * BATCH, **shared
     )
+    own = {"precision_every": 1} if method == "KLAdam" else {}
     ours, loop = training_steps(
-        tmp_path, method=method, clients=CLIENTS, batch_size=BATCH, **shared
+        tmp_path, method=method, clients=CLIENTS, batch_size=BATCH, **own, **shared
     )
     slow = (device.type, model) == ("cpu", "resnet18")
     rounds = 5 if slow else timing.ROUNDS
