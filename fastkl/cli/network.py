@@ -222,7 +222,9 @@ def _conclude(enrolment: Enrolment, run: RunFolder, was_finished: bool) -> None:
     if evaluation := Evaluation.of_run(run):
         tables.show_scores(evaluation, by_site=True)
     elif enrolment.member.is_coordinator:
-        tables.show_totals([each["name"] for each in run.read("partition.json")["clients"]], result)
+        names = [each["name"] for each in run.read("partition.json")["clients"]]
+        scored = run.scored([each.get("images", 0) for each in result["clients"]])
+        tables.show_totals(names, result, scored)
         if enrolment.study.share_scores == "totals" and not result.keys() & _HEADLINES:
             typer.echo(
                 f"Scores that rest on a count under {enrolment.study.smallest_count} are withheld. "

@@ -19,9 +19,10 @@ from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.experiments import reproduce as reproducing
 from fastkl.experiments import runner
 from fastkl.storage import files
+from fastkl.storage.settings import read_toml
 from fastkl.training import train as training
 from fastkl.training.baselines import FOLDER, planned
-from fastkl.training.config import Config, read_toml
+from fastkl.training.config import Config
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.folder import RunFolder, find_run
 from fastkl.training.job import rank

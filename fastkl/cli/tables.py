@@ -19,11 +19,13 @@ _IN_PROGRESS = "loss", "accuracy", "balanced_accuracy", "dice", "iou", "consensu
 def show_scores(evaluation: Evaluation, by_site: bool) -> None:
     overall, classes = evaluation.overall, evaluation.classes
     sites = evaluation.by_site if by_site and len(evaluation.sites) > 1 else {}
+    split, total = evaluation.split, evaluation.sites[0] if len(evaluation.sites) == 1 else "all"
+    typer.echo(f"Scores on {evaluation.scored}:")
     _show(
         ["Site", "Images", *(METRICS[metric].label for metric in overall.overall)],
         [
             [name, str(scores.images), *(e.text(metric) for metric, e in scores.overall.items())]
-            for name, scores in [*sites.items(), ("all", overall)]
+            for name, scores in [*sites.items(), (total, overall)]
         ],
     )
     if len(classes) <= _MOST_CLASSES:
@@ -36,23 +38,24 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
             ],
         )
     unit = "patients" if "patients" in evaluation.outcomes else "images"
-    typer.echo(f"Brackets hold 95% intervals, from resampling the test {unit}.")
+    typer.echo(f"Brackets hold 95% intervals, from resampling the {split} {unit}.")
     if missed := overall.missed(classes):
         typer.echo(
             f"Warning: the model never finds these classes: {checks.abridged(missed)}", err=True
         )
     if untested := [name for name, n in zip(classes, overall.class_images, strict=True) if not n]:
-        typer.echo(f"Classes with no test image: {checks.abridged(untested)}")
+        typer.echo(f"Classes with no {split} image: {checks.abridged(untested)}")
     if sites and (untested := [name for name in evaluation.sites if name not in sites]):
-        typer.echo(f"Sites with no test image: {checks.abridged(untested)}")
+        typer.echo(f"Sites with no {split} image: {checks.abridged(untested)}")
 
 
-def show_totals(sites: Sequence[str], result: Mapping[str, Any]) -> None:
+def show_totals(sites: Sequence[str], result: Mapping[str, Any], scored: str) -> None:
     """A coordinator's scores, which have no intervals."""
     rows = [result, *result["clients"]]
     shown = [metric for metric in METRICS if any(row.get(metric) is not None for row in rows)]
     if not shown:
         return
+    typer.echo(f"Scores on {scored}:")
     overall = {**result, "images": sum(each.get("images", 0) for each in result["clients"])}
     _show(
         ["Site", "Images", *(METRICS[metric].label for metric in shown)],
@@ -73,17 +76,17 @@ def progress_text(line: Mapping[str, Any]) -> str:
 def show_comparison(comparison: Comparison) -> None:
     if not comparison.by_model:
         return
-    metric = comparison.joint.headline
+    metric, split = comparison.joint.headline, comparison.joint.split
 
     def text(estimate: Estimate | None, sign: str = "") -> str:
         return estimate.text(metric, sign) if estimate else "–"
 
-    typer.echo(f"\n{METRICS[metric].label} on each site's own test images:")
+    typer.echo(f"\n{METRICS[metric].label} on each site's own {split} images:")
     _show(
         ["Site", "Joint model", "Site alone", "Gain from joining"],
         [[r.name, text(r.joint), text(r.alone), text(r.gain, "+")] for r in comparison.by_site],
     )
-    typer.echo(f"{METRICS[metric].label} on all the test images:")
+    typer.echo(f"{METRICS[metric].label} on all the {split} images:")
     rows = [[row.name, text(row.score), text(row.gain, "+")] for row in comparison.by_model]
     joint = ["joint", text(comparison.joint.overall.overall[metric]), ""]
     _show(["Model", "Score", "The joint model's lead"], [joint, *rows])

@@ -36,6 +36,8 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
     """Reads other files as these were read. `load` always sets it."""
     patients: Sequence[str] | None
     """Each sample's patient, after the site's name if there is one. None if none is known."""
+    groups: Sequence[str] | None
+    """The same name for samples that no split divides, such as copies. Empty for the others."""
 
     @property
     @abstractmethod
@@ -127,7 +129,7 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
         return counts
 
     def hold_out(self, share: float = splitting.TEST_SHARE) -> tuple[Tensor, Tensor]:
-        """Chooses samples for validation, with all of a patient's images on one side.
+        """Chooses samples for validation, with all of a patient's images and copies on one side.
 
         Args:
             share: The part to hold out.
@@ -141,7 +143,8 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
         zeros = [0] * len(self)
         sites, labels = (zeros if t is None else t.tolist() for t in (self.sites, self.labels))
         strata = list(zip(sites, labels, strict=True))
-        kept, held = splitting.hold_out(strata, self.patients, checks.fraction("share", share))
+        share = checks.fraction("share", share)
+        kept, held = splitting.hold_out(strata, self.groups or self.patients, share, sites)
         return torch.from_numpy(kept), torch.from_numpy(held)
 
     def __len__(self) -> int:
@@ -159,6 +162,7 @@ class Images(Dataset[tuple[Tensor, Tensor]], ABC):
             "names": [self.names[index] for index in chosen],
             "sites": None if self.sites is None else self.sites[indices],
             "patients": self.patients and [self.patients[index] for index in chosen],
+            "groups": self.groups and [self.groups[index] for index in chosen],
         }
 
 
@@ -177,6 +181,7 @@ class ImageSet(Images):
         site_names: The sites' names.
         patients: Each sample's patient.
         reader: What read the files.
+        groups: The same name for samples that `hold_out` must not divide. By default, `patients`.
 
     Examples:
         >>> pixels = torch.full((2, 3, 8, 8), 255, dtype=torch.uint8)
@@ -198,6 +203,7 @@ class ImageSet(Images):
     patients: Sequence[str] | None = None
     reader: ImageReader | None = None
     """Reads other files as these were read. `load` always sets it."""
+    groups: Sequence[str] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

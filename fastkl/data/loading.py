@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import torch
 
 from fastkl import checks
-from fastkl.data import listing, splitting, standard, survey, targets, walking
+from fastkl.data import listing, standard, survey, targets, walking
 from fastkl.data.datalist import Datalist
 from fastkl.data.imageset import Images, ImageSet
 from fastkl.data.options import LoadOptions
@@ -59,17 +59,18 @@ def load(  # type: ignore[misc]
         root: The folder.
         split: `"train"`, `"test"`, or `"all"` for both. Unless folders or `labels.csv` give the
             split, a fifth of each class is for testing, chosen by the patients' or files' names.
+            A patient's images stay on one side, and so do copies of an image.
         size: The side of the square that images are resized to, up to 8192. By default they keep
             their size if all have the same one of at most 512×512 pixels, or become 224×224.
         channels: 1 for grey or 3 for RGB. By default the images are grey if every file is.
         classes: The classes' names in the order of their numbers, so that sites which lack some
             number them alike. Case does not matter. For masks, the background comes first.
-        window: The values of deep images, such as DICOM and 16-bit files, that become 0 and 1.
+        window: The values of CT and other deep images, such as 16-bit PNG, that become 0 and 1.
             By default it is the range of the training images, widened to a bit depth.
         mask_values: For each class, the value that marks it in a mask: a grey value or a
             palette's index, or a colour as `"#rrggbb"`. By default they are found from the masks.
         ignore: The value that marks a mask's pixels without a class. They get the number 255.
-        samples: The most images to take from each split. The others are not read.
+        samples: The most images to take from each split. The others are not decoded.
         stream: Whether to leave the images on disk and read each when it is needed. `"auto"` does
             so if they would take over a quarter of the memory. torchvision's files never stream.
         reader: The `reader` of another set, to read these files in exactly the same way. It
@@ -127,7 +128,7 @@ def fingerprint(
     Args:
         name_or_layout: As for `load`.
         root: The folder.
-        samples: As for `load`. Only those files are opened.
+        samples: As for `load`. Only those files' contents are covered.
         validation: Whether the samples are drawn after a validation split is held out of train.
 
     Returns:
@@ -200,10 +201,11 @@ def locate(source: str, root: _Root) -> tuple[str | None, Path]:
     return ("classes", found[0]) if found else (None, folder)
 
 
-def find(source: str, root: _Root, site: str = "") -> Source:
-    """Lists and splits the data, and decodes none of it."""
+def find(source: str, root: _Root, site: str = "", released: bool = False) -> Source:
+    """Lists and splits the data. With `released`, as for a run that release 0.2.0 began."""
     layout, folder = locate(source, root)
     if layout is None:
         return standard.Published(source, folder.absolute())
     target, samples = listing.samples(layout, folder, site)
-    return Datalist(folder.absolute(), target, splitting.split(samples, site), site)
+    published = layout == "classes" != source  # Its split stands, whatever copies it has.
+    return Datalist.of(folder.absolute(), target, samples, site, released or published)

@@ -23,7 +23,7 @@ class Mask:
 
     def __init__(self, file: Path) -> None:
         with formats.of(file) as kind:
-            values, _, self.indices, self.lossy = kind.mask(file)
+            values, _, self.indices, self.lossy = kind.mask(file)[:4]
             if values.dtype.kind == "f" and (values != values.round()).any():
                 raise ValueError("a mask must hold whole numbers")
         planes = np.atleast_3d(values).transpose(2, 0, 1).astype(np.int32, order="C")

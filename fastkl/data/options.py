@@ -30,6 +30,8 @@ class LoadOptions:
     """Whether data that a model can't learn from is refused."""
     adapt: Callable[[ImageReader], ImageReader] = lambda reader: reader
     """Has the last word on the reader, before any pixels are kept."""
+    version: int = 2
+    """Of the reader that is made."""
 
     def __post_init__(self) -> None:
         if self.size is not None and checks.integer("size", self.size) > _LARGEST_SIDE:
@@ -55,6 +57,7 @@ class LoadOptions:
             self.window,
             mask_values=() if self.mask_values is None else tuple(self.mask_values),
             ignore=self.ignore,
+            version=self.version,
         )
 
     def require_no_masks(self) -> None:

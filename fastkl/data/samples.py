@@ -22,6 +22,8 @@ class Sample(NamedTuple):
     patient: str = ""
     split: str = ""
     """Empty unless a folder or a table gives it."""
+    group: str = ""
+    """The name of the first sample that this must stay with: its patient's, or a copy of it."""
 
     @property
     def name(self) -> str:

@@ -74,8 +74,9 @@ def require_same_data(runs: Runs) -> None:
     found: dict[tuple[Any, ...], str] = {}
     for path, config in runs.items():
         if (folder := RunFolder(path)).finished:
-            if (key := (config.data, config.root, config.samples, config.validation)) not in found:
-                found[key] = sites.fingerprint_of(config)
+            key = config.data, config.root, config.samples, config.validation, folder.earlier
+            if key not in found:
+                found[key] = sites.fingerprint_of(config, folder.earlier)
             folder.require_data(config.root, None, found[key])
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastkl import checks
 from fastkl.storage import files
+from fastkl.storage.settings import read_json
 
 FORMAT = 2
 """A network keeps the format that it was made in. Format 1 has the defaults of release 0.2.0."""
@@ -108,9 +109,6 @@ def write(file: Path, content: dict[str, Any]) -> None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"can't read {file}: {error}") from error
+    content = read_json(file)
     files.require_format(file, content, FORMAT)
     return dict(content)

@@ -2,23 +2,19 @@
 
 import hashlib
 import json
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fastkl.network.certificates import spoken
+from fastkl.storage.settings import read_toml
 
 
 def digests(study: Path | None) -> dict[str, str]:
     """A digest of each setting in a TOML file, under its dotted key."""
     if study is None:
         return {}
-    try:
-        table = tomllib.loads(study.read_bytes().decode("utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"can't read the study {study} as TOML: {error}") from error
-    return {key: _digest(value) for key, value in _settings(table, "")}
+    return {key: _digest(value) for key, value in _settings(read_toml(study), "")}
 
 
 def fingerprint(study_digests: dict[str, str]) -> str:

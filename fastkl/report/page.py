@@ -116,6 +116,6 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
             graph = methods.GRAPHS[gossiping[0].graph](len(counts))
             yield Picture(f"The graph: {graph.name}", figures.network(graph))
         if images:
-            caption = f"Test images of {row}: " if table.scale else "Test images: "
+            caption = f"Held-out images of {row}: " if table.scale else "Held-out images: "
             caption += "the true mask in white, and the prediction in cyan"
             yield Picture(caption, figures.segmentations(firsts))

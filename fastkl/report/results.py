@@ -237,6 +237,7 @@ def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
         title = f"Runs on {config.data} in {config.root}"
         title += f", with {config.samples:,} samples" if config.samples else ""
         title += ", tested on validation images" if config.validation else ""
+        title += f", scored only at {site}" if (site := members[0].folder.site) else ""
         yield ResultTable("runs", title, "", cells, _OF_SINGLE_RUNS)
 
 

@@ -2,9 +2,7 @@
 
 import difflib
 import hashlib
-import tomllib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -156,7 +154,7 @@ class Config(pydantic.BaseModel):
         None,
         min_length=2,
         max_length=2,
-        description="LOW,HIGH: the values of DICOM and deep images that become black and white.",
+        description="LOW,HIGH: the values of CT and other deep images that become black and white.",
     )
     mask_values: list[int | str] | None = Field(
         None, description="The value or #colour of each class in a mask, with commas."
@@ -415,13 +413,6 @@ def parse(
     except pydantic.ValidationError as error:
         problems = "\n".join(f"  {_described(problem)}" for problem in error.errors())
         raise ValueError(f"can't use {origin}:\n{problems}") from None
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{file} is not TOML in UTF-8: {error}") from None
 
 
 def _described(problem: Any) -> str:

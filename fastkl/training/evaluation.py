@@ -16,8 +16,16 @@ MOST_SITES = 32
 class Evaluation:
     """One model on one set of images, whose outcomes say which site each is from."""
 
-    def __init__(self, outcomes: Outcomes, classes: Sequence[str], sites: Sequence[str]) -> None:
+    def __init__(
+        self,
+        outcomes: Outcomes,
+        classes: Sequence[str],
+        sites: Sequence[str],
+        split: str = "test",
+        scored: str = "all sites' test images",
+    ) -> None:
         self.outcomes, self.classes, self.sites = outcomes, classes, sites
+        self.split, self.scored = split, scored
         self.headline = metrics.headline(outcomes)
 
     @classmethod
@@ -25,7 +33,8 @@ class Evaluation:
         """On the run's own test images. It is None for an unfinished run, or before format 3."""
         if not folder.finished or (saved := folder.outcomes()) is None:
             return None
-        return cls(*saved)
+        counts = saved[0]["sites"].bincount(minlength=len(saved[2])).tolist()
+        return cls(*saved, folder.scored_split, folder.scored(counts))
 
     def at(self, site: int) -> Outcomes:
         return metrics.select(self.outcomes, self.outcomes["sites"] == site)
@@ -42,7 +51,7 @@ class Evaluation:
 
     def as_json(self) -> dict[str, Any]:
         sites = {name: scores.as_json(self.classes) for name, scores in self.by_site.items()}
-        return {**self.overall.as_json(self.classes), "sites": sites}
+        return {**self.overall.as_json(self.classes), "scored": self.scored, "sites": sites}
 
 
 class SiteRow(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastkl.data import Images
+from fastkl.data.datalist import Datalist
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
 from fastkl.training import metrics, scoring, sites, streaming
@@ -24,7 +25,10 @@ def evaluate(
     predictor: Predictor, run: RunFolder, root: Path, layout: str | None, split: str
 ) -> Evaluation:
     """An aligning model is fitted to each site's images, unless it knows the site."""
-    source, task = find(layout or _layout_of(root, predictor), root), predictor.card.task
+    layout, task = layout or _layout_of(root, predictor), predictor.card.task
+    # Today's test split may hold images that a model of release 0.2.0 trained on.
+    released = run.earlier.split if run.exists else predictor.reader.version == 1
+    source = find(layout, root, run.site if released and layout != "sites" else "", released)
     classes = None if isinstance(task, BinarySegmentation) else predictor.classes
     options = LoadOptions(classes=classes, stream=True, reader=predictor.reader)
     (images,) = source.read([split], options)
@@ -42,7 +46,9 @@ def evaluate(
     ]
     patients = sites.patient_numbers(images)
     in_order = None if patients is None else patients[torch.cat(members)]
-    return Evaluation(scoring.labelled(found, in_order), predictor.classes, names)
+    kind, scored = ("test", "test images") if split == "test" else ("scored", "images")
+    outcomes = scoring.labelled(found, in_order)
+    return Evaluation(outcomes, predictor.classes, names, kind, f"the {scored} in {root}")
 
 
 def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
@@ -52,7 +58,7 @@ def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
     if run.member is not None:
         raise ValueError(f"{run.path} holds no results of single test images: give --root")
     config = run.config()
-    prepared = sites.prepare(config, run.earlier_shape)
+    prepared = sites.prepare(config, run.earlier)
     run.require_data(config.root, prepared.description(), prepared.fingerprint)
     found = []
     for name, test in zip(prepared.names, prepared.test, strict=True):
@@ -61,7 +67,7 @@ def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
             scoring.outcomes(nn.Sequential(alignment or nn.Identity(), predictor.network), test)
         )
     outcomes = scoring.labelled(found, prepared.test_patients)
-    return Evaluation(outcomes, predictor.classes, prepared.names)
+    return Evaluation(outcomes, predictor.classes, prepared.names, run.scored_split, run.scored(()))
 
 
 def _layout_of(root: Path, predictor: Predictor) -> str:
@@ -79,7 +85,10 @@ def _layout_of(root: Path, predictor: Predictor) -> str:
 
 
 def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Images:
-    """Leaves out the run's training images: those in its own folder, or in a whole copy of it."""
+    """Leaves out the run's training images, with their patients' other images and their copies.
+
+    It knows them in the run's own folder, and in a whole copy of it.
+    """
     if not run.exists:
         return images
     record, config, here = run.read("run.json"), run.config(), root.resolve()
@@ -87,13 +96,16 @@ def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Image
     if record.get("fingerprint") == source.fingerprint(config.samples, config.validation):
         trained_at = here
     clients = run.read("partition.json")["clients"]
-    trained = {trained_at / name for client in clients for name in client["train"]}
-    unseen = np.flatnonzero([here / name not in trained for name in images.names])
+    files = (trained_at / name for client in clients for name in client["train"])
+    trained = {file.relative_to(here).as_posix() for file in files if file.is_relative_to(here)}
+    trained = source.akin(trained) if isinstance(source, Datalist) else trained
+    unseen = np.flatnonzero([name not in trained for name in images.names])
     if not len(unseen):
         raise ValueError(f"{root} has no image to score that the model was not trained on")
     if left_out := len(images) - len(unseen):
         warnings.warn(
-            f"{left_out} images are left out, since the model trained on them", stacklevel=2
+            f"{left_out} images are left out, since the model trained on them or their patients",
+            stacklevel=2,
         )
     return images.take(torch.from_numpy(unseen))
 

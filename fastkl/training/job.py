@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastkl.training import footprint, networks, sites
 from fastkl.training.config import Config, known
+from fastkl.training.folder import TODAY, Earlier
 from fastkl.training.memory_format import runs_channels_last
 from fastkl.training.methods import CENTRALIZED
 from fastkl.training.sites import Sites
@@ -38,8 +39,8 @@ class Job:
     transforms: Transforms | None
 
     @classmethod
-    def of(cls, config: Config, earlier_shape: list[int] | None = None) -> "Job":
-        return cls.on(config, lambda: sites.prepare(config, earlier_shape))
+    def of(cls, config: Config, earlier: Earlier = TODAY) -> "Job":
+        return cls.on(config, lambda: sites.prepare(config, earlier))
 
     @classmethod
     def on(cls, config: Config, load: Callable[[], Sites], pretrained: bool = True) -> "Job":

@@ -55,7 +55,7 @@ def _earlier(file: Path, notes: dict[str, str]) -> ModelCard:
     return ModelCard(
         notes["model"],
         task,
-        ImageReader(width, height, channels, window=RELEASED_WINDOW),
+        ImageReader(width, height, channels, window=RELEASED_WINDOW, version=1),
         [client["name"] for client in aligned],
         config.method,
         config.align,

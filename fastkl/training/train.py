@@ -42,7 +42,7 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
     if folder.finished:
         require_same_data(config, folder)
         return
-    job = Job.of(config, folder.earlier_shape)
+    job = Job.of(config, folder.earlier)
     if not folder.exists:
         job.sites.require_readable()
     claim: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -108,7 +108,7 @@ def discard_checkpoints(config: Config, folder: RunFolder) -> None:
 
 
 def require_same_data(config: Config, folder: RunFolder) -> None:
-    prepared = sites.prepare(config, folder.earlier_shape)
+    prepared = sites.prepare(config, folder.earlier)
     folder.require_data(config.root, prepared.description(), prepared.fingerprint)
 
 

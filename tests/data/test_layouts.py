@@ -134,7 +134,7 @@ def test_a_saved_reader_reads_new_files_as_the_old_were_read(tmp_path):
     assert (new.names, new.paths) == (["deep/1.tif"], data.list_images(tmp_path / "new"))
     assert torch.equal(new[0][0], old[0][0])
     with pytest.raises(ValueError, match="no ImageReader of format 1"):
-        data.ImageReader.from_dict({**reader.to_dict(), "format": 2})
+        data.ImageReader.from_dict({**reader.to_dict(), "format": 3})
 
 
 def test_the_options_apply_to_torchvisions_files(standard_data):

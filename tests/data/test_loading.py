@@ -118,15 +118,15 @@ def test_what_is_left_out_is_named(tmp_path):
 
 def test_given_splits_share_their_classes(tmp_path):
     write_classes(tmp_path / "Train", ("a", "b", "c"))
-    write_classes(tmp_path / "val", ("c",), 3)
+    write_classes(tmp_path / "val", ("c",), 3, seed=1)
     assert len(data.load("classes", tmp_path, "train")) == 60
     assert data.load("classes", tmp_path, "test").targets.tolist() == [2] * 3
 
 
 def test_sites_may_lack_classes_and_have_their_own_splits(tmp_path):
     write_classes(tmp_path / "north", ("a", "b"), 5)
-    write_classes(tmp_path / "south" / "train", ("b", "c"), 2)
-    write_classes(tmp_path / "south" / "test", ("c",), 1)
+    write_classes(tmp_path / "south" / "train", ("b", "c"), 2, seed=1)
+    write_classes(tmp_path / "south" / "test", ("c",), 1, seed=2)
     train = data.load("sites", tmp_path, "train")
     assert train.site_names == ["north", "south"]
     assert train.sites.tolist() == [0] * 8 + [1] * 4

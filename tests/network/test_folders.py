@@ -114,7 +114,7 @@ def test_a_stated_quorum_stays_when_a_site_is_revoked(tmp_path):
         ({"timeout": 0}, "positive"),
         ({"largest_message": 10}, "at least 1024"),
         ({"days": 10**9}, "at most"),
-        ({"study": __file__}, "as TOML"),
+        ({"study": __file__}, "is not TOML"),
     ],
 )
 def test_bad_settings_make_nothing(tmp_path, arguments, words):

@@ -20,7 +20,7 @@ from fastkl import federated, models
 from fastkl.comm import DivergenceError, PeerError
 from fastkl.training import sites
 from fastkl.training.config import parse
-from fastkl.training.folder import RunFolder
+from fastkl.training.folder import Earlier, RunFolder
 from fastkl.training.job import Job
 from fastkl.training.loop import TrainingLoop
 from fastkl.training.train import train
@@ -157,11 +157,11 @@ def test_a_run_follows_its_images_when_they_move_and_not_when_they_change(finish
 
 
 def test_a_run_from_before_format_3_goes_on_dividing_by_65535(own, tmp_path):
-    for file in (tmp_path / "images").rglob("*.png"):
-        save(file, np.linspace(0, 4095, 64, dtype=np.uint16).reshape(8, 8))
-    config = parse(own)
+    for lowest, file in enumerate(sorted((tmp_path / "images").rglob("*.png"))):
+        save(file, np.linspace(lowest, 4095, 64, dtype=np.uint16).reshape(8, 8))
+    config, earlier = parse(own), Earlier(True, True, (1, 8, 8))
     assert sites.prepare(config).in_memory[0].max() == 1
-    assert sites.prepare(config, [1, 8, 8]).in_memory[0].max() == pytest.approx(4095 / 65535)
+    assert sites.prepare(config, earlier).in_memory[0].max() == pytest.approx(4095 / 65535)
 
 
 @pytest.mark.parametrize("first", ["run.json", "step-", "model.safetensors", "result.json"])

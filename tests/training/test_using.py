@@ -145,7 +145,7 @@ def test_an_aligned_model_works_at_its_sites_and_at_a_new_one(method):
         "--root=sites",
         f"--method={method}",
         "--rounds=4",
-        "--lr=0.05",
+        "--lr=0.05" if method == "FedAlign" else "--lr=0.01",
         "--evaluations=1",
         "--model=mlp",
         "--out=run",
