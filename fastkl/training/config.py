@@ -2,9 +2,7 @@
 
 import difflib
 import hashlib
-import tomllib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -40,8 +38,11 @@ _NAMES = {
     "align": tuple(methods.ORDERS),
     "privacy": ("none", "record", "patient", "client", "paper"),
     "device": ("auto", "cpu", "cuda"),
+    "mixing": ("graph", "size"),
+    "geometry": ("expectation", "natural"),
 }
 _MASKED = "RelayAdam", *methods.FEDERATED
+_KL = "KLAdam", "KLAdam-natural"
 _ONLY_FOR = {
     **dict.fromkeys(
         ("epochs", "augment", "warmup", "compile", "workers"), tuple(methods.SERVERLESS)
@@ -53,6 +54,9 @@ _ONLY_FOR = {
     "sampling_rate": ("FedSGD",),
     **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
     "transforms": tuple(name for name in methods.NAMES if name not in methods.ALIGNING),
+    "precision_every": (*_KL, "CorrectedAdam"),
+    **dict.fromkeys(("prior_precision", "mixing"), _KL),
+    "geometry": ("KLAdam",),
     "mu": ("FedProx",),
     **dict.fromkeys(("align", "rho", "label_aware", "paper_rho", "resplit"), ("FedAlign",)),
 }
@@ -150,7 +154,7 @@ class Config(pydantic.BaseModel):
         None,
         min_length=2,
         max_length=2,
-        description="LOW,HIGH: the values of DICOM and deep images that become black and white.",
+        description="LOW,HIGH: the values of CT and other deep images that become black and white.",
     )
     mask_values: list[int | str] | None = Field(
         None, description="The value or #colour of each class in a mask, with commas."
@@ -182,6 +186,14 @@ class Config(pydantic.BaseModel):
     whole_patients: bool = Field(
         False, description="Give each patient to one simulated client, as patient privacy does."
     )
+    precision_every: Count | None = Field(
+        None, description="Rounds to a message with the precision: 32, or 8 for CorrectedAdam."
+    )
+    prior_precision: Positive | None = Field(None, description="KLAdam's prior. By default flat.")
+    mixing: str = Field(
+        "graph", description="KLAdam's weights: graph, or size to favour the large."
+    )
+    geometry: str = Field("expectation", description="KLAdam's barycenter: expectation or natural.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -401,13 +413,6 @@ def parse(
     except pydantic.ValidationError as error:
         problems = "\n".join(f"  {_described(problem)}" for problem in error.errors())
         raise ValueError(f"can't use {origin}:\n{problems}") from None
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{file} is not TOML in UTF-8: {error}") from None
 
 
 def _described(problem: Any) -> str:
