@@ -191,6 +191,9 @@ def join(
     workers: Annotated[
         int | None, typer.Option(help="Without a server, processes that read images.")
     ] = None,
+    columns: Annotated[
+        str | None, typer.Option(help='This site\'s own headers, as in "file=Path,patient=MRN".')
+    ] = None,
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
@@ -199,6 +202,7 @@ def join(
         was_finished = run.finished
         torch.set_flush_denormal(True)
         local = {"device": device, "stream": stream, "workers": workers}
+        local |= {"columns": columns} if columns else {}
         with StatusDisplay(enrolment.study.config) as display, showing_news():
             site.join(enrolment, root.expanduser(), run, display.watch, **local)
         _conclude(enrolment, run, was_finished)
@@ -219,13 +223,15 @@ def _conclude(enrolment: Enrolment, run: RunFolder, was_finished: bool) -> None:
         raise DivergenceError(f"training in {run.path} diverged: a new study needs a lower lr")
     if was_finished:
         typer.echo("This study was already finished.")
+    tables.show_choice(result)
     if evaluation := Evaluation.of_run(run):
         tables.show_scores(evaluation, by_site=True)
     elif enrolment.member.is_coordinator:
         names = [each["name"] for each in run.read("partition.json")["clients"]]
         scored = run.scored([each.get("images", 0) for each in result["clients"]])
         tables.show_totals(names, result, scored)
-        if enrolment.study.share_scores == "totals" and not result.keys() & _HEADLINES:
+        told = result.keys() & _HEADLINES or all("auc" in each for each in result["clients"])
+        if enrolment.study.share_scores == "totals" and not told:
             typer.echo(
                 f"Scores that rest on a count under {enrolment.study.smallest_count} are withheld. "
                 "Each site's own run has them."

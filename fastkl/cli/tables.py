@@ -13,7 +13,10 @@ from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.metrics import METRICS, Estimate
 
 _MOST_CLASSES = 20
-_IN_PROGRESS = "loss", "accuracy", "balanced_accuracy", "dice", "iou", "consensus_error", "epsilon"
+_IN_PROGRESS = (
+    *("loss", "accuracy", "balanced_accuracy", "auc", "dice", "iou", "validation_auc"),
+    *("validation_dice", "consensus_error", "epsilon"),
+)
 
 
 def show_scores(evaluation: Evaluation, by_site: bool) -> None:
@@ -47,6 +50,16 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
         typer.echo(f"Classes with no {split} image: {checks.abridged(untested)}")
     if sites and (untested := [name for name in evaluation.sites if name not in sites]):
         typer.echo(f"Sites with no {split} image: {checks.abridged(untested)}")
+
+
+def show_choice(result: Mapping[str, Any]) -> None:
+    """What a run's validation images chose, if it had any."""
+    choice = result.get("selected", {})
+    if "step" in choice:
+        typer.echo(f"{choice['images']} validation images chose step {choice['step']}.")
+    if "thresholds" in choice:
+        shown = [f"{name} {value:.3g}" for name, value in choice["thresholds"].items()]
+        typer.echo(f"Thresholds from validation images: {checks.abridged(shown, _MOST_CLASSES)}")
 
 
 def show_totals(sites: Sequence[str], result: Mapping[str, Any], scored: str) -> None:

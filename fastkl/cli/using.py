@@ -10,7 +10,7 @@ from fastkl.cli.messages import as_messages
 from fastkl.data.loading import LAYOUTS
 from fastkl.storage import files
 from fastkl.training import external, predictions
-from fastkl.training.config import known
+from fastkl.training.config import known, parse
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.export import to_onnx
 from fastkl.training.folder import MODEL, RunFolder, as_json
@@ -64,6 +64,9 @@ def evaluate(
     data: Annotated[
         str | None, typer.Option(help="root's layout: classes, masks or sites.")
     ] = None,
+    columns: Annotated[
+        str | None, typer.Option(help='The headers of root\'s table, as in "file=Path".')
+    ] = None,
     split: Annotated[str, typer.Option(help="Which of root's images: all or test.")] = "all",
     out: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Save every score, by site, as JSON.")
@@ -80,8 +83,10 @@ def evaluate(
             raise ValueError(f"{out} must end in .json")
         if out is not None:
             predictions.require_replaceable(out, '{"images": ', "scores")
-        if root is None and (data or site or align_to):
-            raise ValueError("--data, --site and --align-to are for the images in --root")
+        if root is None and (data or columns or site or align_to):
+            raise ValueError(
+                "--data, --columns, --site and --align-to are for the images in --root"
+            )
         saved = None if root else Evaluation.of_run(folder)
         if saved and folder.read("result.json")["diverged"]:
             raise ValueError(f"the training of {run} diverged, so its scores mean nothing")
@@ -93,7 +98,9 @@ def evaluate(
                 evaluation = external.evaluate_again(predictor, folder)
             else:
                 layout, split = data and known(data, LAYOUTS), known(split, ("all", "test"))
-                evaluation = external.evaluate(predictor, folder, root.expanduser(), layout, split)
+                headers = parse({"data": "classes", "columns": columns}, "--columns").columns
+                root = root.expanduser()
+                evaluation = external.evaluate(predictor, folder, root, layout, split, headers)
         tables.show_scores(evaluation, by_site=True)
         if saved:
             tables.show_comparison(Comparison(folder, saved))

@@ -62,6 +62,7 @@ class Datalist:
         for split, members in splits.items():
             for sample in members:
                 digest.update(ascii((split, sample.name, sample.label, sample.patient)).encode())
+                digest.update(sample.findings.encode())
         for sample in joined(splitting.used(splits, samples, validation, False, self.released)):
             digest.update(identity.excerpt(self.root / sample.image))
             if sample.mask:

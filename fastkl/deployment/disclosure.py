@@ -18,6 +18,8 @@ def lines(study: Study) -> Iterator[str]:
     )
     yield from _through_a_server(config) if config.federated else _between_sites(config)
     yield _scores(study)
+    if config.select:
+        yield "Each site chooses thresholds on validation images, and keeps them in its own model."
     yield _noise(config)
 
 
@@ -43,7 +45,7 @@ def _through_a_server(config: Config) -> Iterator[str]:
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
     yield f"Every site gets each round's model, which follows from the sum. {_SUBTRACTION}"
-    if config.balances and config.clips_samples and config.data != "masks":
+    if config.balances and config.clips_samples and config.data != "masks" and not config.labels:
         yield "Each site sends its noised class counts likewise, and all learn the pooled shares."
     if config.method == "FedRDN":
         yield "Every member learns the mean and the deviation of each site's pixels."

@@ -59,6 +59,8 @@ def _with_blank_images(study: Study, names: Sequence[str]) -> Sites:
     task, reader, own = study.task, study.reader, np.arange(_BLANK_IMAGES)
     pixels = torch.zeros(1, *reader.shape, dtype=reader.dtype)
     targets = pixels[:, :1].byte() if task.has_masks else torch.zeros(1, dtype=torch.int64)
+    if task.has_findings:
+        targets = torch.zeros(1, task.outputs, dtype=torch.int8)
     pixels, targets = (each.expand(len(own), *each.shape[1:]) for each in (pixels, targets))
     labels = list(map(str, own))
     images = ImageSet(pixels, targets, labels, task.classes, patients=labels, reader=reader)

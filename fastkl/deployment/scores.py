@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -33,6 +34,8 @@ class Totals(pydantic.BaseModel):
     """In place of the classes' counts."""
     class_images: list[_Tally] | None = None
     class_hits: list[_Tally] | None = None
+    auc: _Share | None = None
+    """The mean over a site's findings."""
     dice: _Share | None = None
     iou: _Share | None = None
     loss: float | None = None
@@ -80,6 +83,9 @@ def _totals(outcomes: Outcomes, patients: Tensor | None, smallest: int) -> dict[
         return {}
     if "logits" not in outcomes:
         return {"images": count, **metrics.summary(outcomes)}
+    if metrics.has_findings(outcomes):
+        auc, large = metrics.mean_auc(outcomes), all(map(are_large, outcomes["targets"].T))
+        return {"images": count} | ({"auc": auc} if large and not math.isnan(auc) else {})
     targets, classes = outcomes["targets"], outcomes["logits"].shape[1]
     right = outcomes["logits"].argmax(1) == targets
     if are_large(2 * targets + right):
@@ -113,6 +119,8 @@ def _check(task: Task, totals: Totals, outcomes: Outcomes) -> None:
     forms = (
         [{"dice", "iou"}] if task.has_masks else [{"class_images", "class_hits"}, {"hits"}, set()]
     )
+    if task.has_findings:
+        forms = [{"auc"}, set()]
     if given not in (forms if count else [set()]):
         raise ValueError(f"the totals {sorted(given)} do not suit the study")
     if (totals.hits or 0) > count:
@@ -127,13 +135,16 @@ def _check(task: Task, totals: Totals, outcomes: Outcomes) -> None:
         return
     row, table = ((count,), torch.int64), ((count, classes), torch.int64)
     expected = {"logits": ((count, classes), torch.float32), "targets": row}
+    if task.has_findings:
+        expected["targets"] = table
     if task.has_masks:
         expected = dict.fromkeys(("true", "predicted", "hits"), table)
     if "patients" in outcomes:
         expected["patients"] = row
     if {name: (tuple(each.shape), each.dtype) for name, each in outcomes.items()} != expected:
         raise ValueError("the outcomes have the wrong form")
-    if "targets" in outcomes and not set(outcomes["targets"].tolist()) <= set(range(classes)):
+    allowed = {-1, 0, 1} if task.has_findings else set(range(classes))
+    if "targets" in outcomes and not set(outcomes["targets"].flatten().tolist()) <= allowed:
         raise ValueError("a label is none of the study's classes")
 
 

@@ -47,6 +47,8 @@ def _own_images(enrolment: Enrolment, config: Config, folder: RunFolder) -> Site
     study, name = enrolment.study, enrolment.member.name
     try:
         own = sites.prepare(config, folder.earlier._replace(pixels=study.reader_version == 1), name)
+        if own.task.has_findings != study.task.has_findings:
+            raise ValueError("their labels are lists of findings, and the study has no labels")
         if own.reader.window_inferred:
             raise ValueError(
                 "some are CT or have over 8 bits, and the study has no window to scale them by"

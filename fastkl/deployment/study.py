@@ -20,7 +20,7 @@ from fastkl.training.config import (
     for_real_sites,
     parse,
 )
-from fastkl.training.task import Classification, Segmentation, Task
+from fastkl.training.task import Classification, Findings, Segmentation, Task
 
 _REFUSED = {
     **dict.fromkeys(
@@ -75,6 +75,8 @@ class Study:
         checks.choice("share_scores", self.share_scores, ("none", "totals", "images"))
         checks.integer("smallest_count", self.smallest_count)
         reading = self._reading()
+        if self.config.labels and self.config.data == "masks":
+            raise ValueError("labels names findings, and is not for masks")
         if not self.task.has_masks:
             reading.require_no_masks()
         elif not reading.mask_values and (self.task.outputs > 2 or reading.ignore is not None):
@@ -83,7 +85,11 @@ class Study:
     @property
     def task(self) -> Task:
         kind = Segmentation if self.config.data == "masks" else Classification
-        return kind(tuple(self.config.classes or ()), networks.normalisation(self.config.model))
+        kind, names = (
+            Findings if self.config.labels else kind,
+            self.config.labels or self.config.classes,
+        )
+        return kind(tuple(names or ()), networks.normalisation(self.config.model))
 
     @property
     def reader(self) -> ImageReader:
@@ -152,4 +158,5 @@ def _problems(settings: Mapping[str, Any]) -> list[str]:
         found.append("class_weights: balanced needs every site's class counts, so give numbers")
     if settings.get("method") in tuple(methods.CENTRALIZED):
         found.append(f"method: {settings['method']} needs all the images in one place")
-    return found + [f"{k}: it is needed, {why}" for k, why in _NEEDED.items() if k not in settings]
+    stated = {*settings, *(["classes"] if "labels" in settings else [])}
+    return found + [f"{k}: it is needed, {why}" for k, why in _NEEDED.items() if k not in stated]

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ import pydantic
 from pydantic import Field
 
 from fastkl import checks
+from fastkl.data.columns import Columns
 from fastkl.data.loading import LAYOUTS, SOURCES
 from fastkl.training import methods, networks, server_optimizers
 from fastkl.training.transforms import EXAMPLE
@@ -194,6 +196,17 @@ class Config(pydantic.BaseModel):
         "graph", description="KLAdam's weights: graph, or size to favour the large."
     )
     geometry: str = Field("expectation", description="KLAdam's barycenter: expectation or natural.")
+    labels: list[str] | None = Field(
+        None, min_length=1, description="Several findings an image: their names, with commas."
+    )
+    columns: dict[str, str] | None = Field(
+        None, description='The table\'s own headers, as in "file=Path,patient=MRN".'
+    )
+    select: bool = Field(
+        False,
+        description="Choose the checkpoint and the thresholds on a validation split: the data's "
+        "own, which turns this on, or a fifth of train.",
+    )
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -223,12 +236,22 @@ class Config(pydantic.BaseModel):
     def _is_one_text(cls, value: Any) -> Any:
         return ", ".join(map(str, value)) or None if isinstance(value, list) else value
 
-    @pydantic.field_validator("classes", mode="before")
+    @pydantic.field_validator("classes", "labels", mode="before")
     @classmethod
     def _is_names(cls, value: Any) -> Any:
         if isinstance(value, str):
             return [name.strip() for name in value.split(",")]
         return [str(v) if type(v) is int else v for v in value] if type(value) is list else value
+
+    @pydantic.field_validator("columns", mode="before")
+    @classmethod
+    def _is_headers(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        pairs = [each.partition("=") for each in re.split(r",(?=\s*\w+\s*=)", value)]
+        if not all(sign for _, sign, _ in pairs):
+            raise ValueError(f'{value!r} is not like "file=Path,patient=MRN"')
+        return {role.strip(): header.strip() for role, _, header in pairs}
 
     @pydantic.field_validator("mask_values", "ignore", mode="before")
     @classmethod
@@ -289,6 +312,10 @@ class Config(pydantic.BaseModel):
             raise ValueError(f"{min(tuning)} is for a pretrained model, named as timm:NAME")
         if self.balances and self.privacy in ("client", "paper"):
             raise ValueError("balanced class_weights reveal the labels' counts: give numbers")
+        if self.select and self.privacy != "none":
+            raise ValueError("select is not for private runs: no ε would cover what it chooses")
+        if self.table.labels and self.classes:
+            raise ValueError("labels names the findings, so leave classes out")
         if self.pooled and self.only_site is not None:
             raise ValueError("pooled and only_site are two different runs")
         if self.is_baseline and (self.method in methods.ALIGNING or self.privacy != "none"):
@@ -316,6 +343,10 @@ class Config(pydantic.BaseModel):
     @property
     def federated(self) -> bool:
         return self.method in methods.FEDERATED
+
+    @property
+    def table(self) -> Columns:
+        return Columns.of(self.labels, self.columns)
 
     @property
     def is_baseline(self) -> bool:

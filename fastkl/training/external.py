@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from fastkl.data import Images
+from fastkl.data.columns import Columns
 from fastkl.data.datalist import Datalist
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
@@ -22,20 +24,34 @@ _IN_ONE_SITE = "images", "masks", "train", "training", "test", "testing", "label
 
 
 def evaluate(
-    predictor: Predictor, run: RunFolder, root: Path, layout: str | None, split: str
+    predictor: Predictor,
+    run: RunFolder,
+    root: Path,
+    layout: str | None,
+    split: str,
+    columns: Mapping[str, str] | None = None,
 ) -> Evaluation:
     """An aligning model is fitted to each site's images, unless it knows the site."""
-    layout, task = layout or _layout_of(root, predictor), predictor.card.task
+    task, config = predictor.card.task, run.config() if run.exists else None
+    if columns is None and config and run.read("run.json").get("root") == str(root.resolve()):
+        columns = config.columns
+    table = Columns.of(task.classes if task.has_findings else None, columns)
+    layout = layout or _layout_of(root, predictor, table)
     # Today's test split may hold images that a model of release 0.2.0 trained on.
     released = run.earlier.split if run.exists else predictor.reader.version == 1
-    source = find(layout, root, run.site if released and layout != "sites" else "", released)
-    classes = None if isinstance(task, BinarySegmentation) else predictor.classes
+    site = run.site if released and layout != "sites" else ""
+    source = find(
+        layout, root, site, released, columns=table, select=bool(config and config.select)
+    )
+    classes = None if isinstance(task, BinarySegmentation) or table.labels else predictor.classes
     options = LoadOptions(classes=classes, stream=True, reader=predictor.reader)
     (images,) = source.read([split], options)
     if images.has_masks != task.has_masks:
         raise ValueError(
             f"{root} has {'masks' if images.has_masks else 'no masks'}, unlike the run"
         )
+    if images.has_findings != task.has_findings:
+        raise ValueError(f"{root} has lists of findings, but the run has one class for each image")
     images = _unseen(images, run, source, root)
     names = list(images.site_names) or [root.resolve().name]
     owners = torch.zeros(len(images), dtype=torch.int64) if images.sites is None else images.sites
@@ -70,14 +86,16 @@ def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
     return Evaluation(outcomes, predictor.classes, prepared.names, run.scored_split, run.scored(()))
 
 
-def _layout_of(root: Path, predictor: Predictor) -> str:
+def _layout_of(root: Path, predictor: Predictor, table: Columns) -> str:
     """A folder holds sites if none of its entries belongs in one site."""
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder {root}")
     known = {name.casefold() for name in (*_IN_ONE_SITE, *predictor.classes)}
 
     def is_site(folder: Path) -> bool:
-        return folder.is_dir() and any(name.casefold() in known for name in os.listdir(folder))
+        if folder.is_dir() and any(name.casefold() in known for name in os.listdir(folder)):
+            return True
+        return any(not table.header(file)[1] for file in folder.glob("*.csv"))
 
     if not is_site(root) and any(map(is_site, root.iterdir())):
         return "sites"
@@ -96,7 +114,8 @@ def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Image
     if record.get("fingerprint") == source.fingerprint(config.samples, config.validation):
         trained_at = here
     clients = run.read("partition.json")["clients"]
-    files = (trained_at / name for client in clients for name in client["train"])
+    used = (name for each in clients for name in (*each["train"], *each.get("validation", ())))
+    files = (trained_at / name for name in used)
     trained = {file.relative_to(here).as_posix() for file in files if file.is_relative_to(here)}
     trained = source.akin(trained) if isinstance(source, Datalist) else trained
     unseen = np.flatnonzero([name not in trained for name in images.names])

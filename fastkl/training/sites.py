@@ -18,11 +18,11 @@ from fastkl.data import ImageReader, Images, ImageSet
 from fastkl.data.imageset import as_floats
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
-from fastkl.training import networks, streaming
+from fastkl.training import networks, streaming, validation
 from fastkl.training.config import Config
 from fastkl.training.folder import TODAY, Earlier
 from fastkl.training.normalisation import Normalisation
-from fastkl.training.task import BinarySegmentation, Classification, Segmentation, Task
+from fastkl.training.task import BinarySegmentation, Classification, Findings, Segmentation, Task
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,8 @@ class Sites:
     """Each training sample's group, as the task gives it."""
     reader: ImageReader
     fingerprint: str
+    validation: Sequence[ClientDataset] = ()
+    """Each client's, under `select`. They are among the training images, and in no part of them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -109,6 +111,8 @@ class Sites:
             }
             for name, train, test in zip(self.names, self.train, self.test, strict=True)
         ]
+        for client, held in zip(clients, self.validation, strict=False):
+            client["validation"] = [held.images.names[index] for index in held.indices.tolist()]
         return {"shape": list(self.shape), "labels": labels, "clients": clients}
 
 
@@ -123,8 +127,13 @@ def patient_numbers(images: Images) -> Tensor | None:
 
 def fingerprint_of(config: Config, earlier: Earlier = TODAY) -> str:
     with warnings.catch_warnings(action="ignore"):  # Loading gives them.
-        source = find(config.data, config.root, released=earlier.split)
+        source = _source(config, earlier)
         return source.fingerprint(config.samples, config.validation)
+
+
+def _source(config: Config, earlier: Earlier, site: str = "") -> Source:
+    table, select = config.table, config.select
+    return find(config.data, config.root, site, earlier.split, columns=table, select=select)
 
 
 def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
@@ -132,7 +141,7 @@ def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
 
     With `site`, the root is that one site's folder.
     """
-    source = find(config.data, config.root, site, earlier.split)
+    source = _source(config, earlier, site)
     fingerprint = source.fingerprint(config.samples, config.validation)
     train, test = _splits(source, fingerprint, config, earlier)
     if not len(test) and not site:
@@ -151,13 +160,16 @@ def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
         names = [f"client {client}" for client in range(config.client_count)]
         parts = _shared_out(train, groups, config)
         test_parts = _matching(test_groups, groups, parts, config.seed)
+    whole, held = parts, list[np.ndarray]()
+    if config.select:
+        parts, held = validation.set_aside(source, train, whole)
     if empty := [name for name, part in zip(names, parts, strict=True) if not len(part)]:
         raise ValueError(f"{empty[0]} is left with no training images")
     if config.jpeg_clients > len(names):
         raise ValueError(
             f"jpeg_clients is {config.jpeg_clients}, but there are {len(names)} clients"
         )
-    train, test = _corrupted(train, parts, config, 0), _corrupted(test, test_parts, config, 1)
+    train, test = _corrupted(train, whole, config, 0), _corrupted(test, test_parts, config, 1)
     logger.info("%d training and %d test images, at %d clients", len(train), len(test), len(names))
     assert train.reader is not None
     return Sites(
@@ -168,6 +180,7 @@ def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
         groups,
         train.reader,
         fingerprint,
+        [ClientDataset(train, part, task) for part in held],
     )
 
 
@@ -211,14 +224,16 @@ def _loaded(
 
 def _task_for(images: Images, normalisation: Normalisation) -> Task:
     if not images.has_masks:
-        return Classification(tuple(images.classes), normalisation)
+        return (Findings if images.has_findings else Classification)(
+            tuple(images.classes), normalisation
+        )
     if images.classes:
         return Segmentation(tuple(images.classes), normalisation)
     return BinarySegmentation(normalisation=normalisation)
 
 
 def _measures(images: Images) -> np.ndarray:
-    """Each sample's class number, or its mask's marked area."""
+    """Each sample's class number or findings, or its mask's marked area."""
     return (images.mask_counts()[:, 1:].sum(1) if images.labels is None else images.labels).numpy()
 
 

@@ -48,7 +48,7 @@ class Transforms:
     def _apply(self, image: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         from torchvision import tv_tensors
 
-        if target.dim():
+        if target.dim() > 1:
             found, mask = self._compose(tv_tensors.Image(image), tv_tensors.Mask(target.byte()))
             target = mask.as_subclass(Tensor).to(target.dtype)
         else:

@@ -33,7 +33,9 @@ class Masks(Target):
             if unpaired := [str(root / file) for key, file in have.items() if key not in lack]:
                 raise FileNotFoundError(f"there is no {missing} named like {abridged(unpaired)}")
         found = [Sample(file, mask=masks[key], site=site) for key, file in images.items()]
-        return table.applied(found, root, place, labelled=False) if table.beside(place) else found
+        return (
+            table.applied(found, root, place, False, self.columns) if table.beside(place) else found
+        )
 
     def reader(self, root: Path, used: Splits, options: LoadOptions) -> ImageReader:
         reader = super().reader(root, used, options)
