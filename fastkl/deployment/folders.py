@@ -15,8 +15,8 @@ from fastkl.deployment.enrolment import WEIGHTS
 from fastkl.deployment.study import Study
 from fastkl.network.settings import COORDINATOR, STUDY, read_settings
 from fastkl.storage import files
+from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
-from fastkl.training.config import read_toml
 from fastkl.training.federated_training import FederatedTraining
 from fastkl.training.job import Job
 from fastkl.training.sites import ClientDataset, Sites
@@ -59,6 +59,8 @@ def _with_blank_images(study: Study, names: Sequence[str]) -> Sites:
     task, reader, own = study.task, study.reader, np.arange(_BLANK_IMAGES)
     pixels = torch.zeros(1, *reader.shape, dtype=reader.dtype)
     targets = pixels[:, :1].byte() if task.has_masks else torch.zeros(1, dtype=torch.int64)
+    if task.has_findings:
+        targets = torch.zeros(1, task.outputs, dtype=torch.int8)
     pixels, targets = (each.expand(len(own), *each.shape[1:]) for each in (pixels, targets))
     labels = list(map(str, own))
     images = ImageSet(pixels, targets, labels, task.classes, patients=labels, reader=reader)

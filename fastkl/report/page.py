@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -29,6 +29,7 @@ class RunDetails(NamedTuple):
     seed: int
     diverged: bool
     guarantee: str | None
+    selected: dict[str, Any] | None
     comparison: Comparison | None
     pictures: list[Picture]
 
@@ -61,12 +62,16 @@ def _runs(table: ResultTable) -> Iterator[RunDetails]:
             pictures = [
                 Picture("ROC curves", diagnostics.roc(joint)),
                 Picture("Confusion matrix", matrix),
+                Picture(
+                    "Calibration, which is perfect on the diagonal", diagnostics.calibration(joint)
+                ),
             ]
         yield RunDetails(
             name,
             run.config.seed,
             bool(run.result.get("diverged")),
             run.result.get("guarantee"),
+            run.result.get("selected"),
             comparison,
             [picture for picture in pictures if picture.png],
         )
@@ -102,6 +107,8 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
         if all(counts) and counts not in drawn:
             drawn.append(counts)
             caption = "Labels per client, in the first run" + (f" of: {row}" if table.scale else "")
+            if score == "auc":
+                caption += ". An image counts for its rarest finding"
             yield Picture(caption, figures.label_distribution(partition))
         configs = [run.config for run in firsts.values() if not run.config.is_baseline]
         if run.folder.member is not None and len(counts) == 1:  # One site's view has no graph.
@@ -116,6 +123,6 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
             graph = methods.GRAPHS[gossiping[0].graph](len(counts))
             yield Picture(f"The graph: {graph.name}", figures.network(graph))
         if images:
-            caption = f"Test images of {row}: " if table.scale else "Test images: "
+            caption = f"Held-out images of {row}: " if table.scale else "Held-out images: "
             caption += "the true mask in white, and the prediction in cyan"
             yield Picture(caption, figures.segmentations(firsts))

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from fastkl.data import Images
+from fastkl.data.columns import Columns
+from fastkl.data.datalist import Datalist
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
 from fastkl.training import metrics, scoring, sites, streaming
@@ -21,17 +24,34 @@ _IN_ONE_SITE = "images", "masks", "train", "training", "test", "testing", "label
 
 
 def evaluate(
-    predictor: Predictor, run: RunFolder, root: Path, layout: str | None, split: str
+    predictor: Predictor,
+    run: RunFolder,
+    root: Path,
+    layout: str | None,
+    split: str,
+    columns: Mapping[str, str] | None = None,
 ) -> Evaluation:
     """An aligning model is fitted to each site's images, unless it knows the site."""
-    source, task = find(layout or _layout_of(root, predictor), root), predictor.card.task
-    classes = None if isinstance(task, BinarySegmentation) else predictor.classes
+    task, config = predictor.card.task, run.config() if run.exists else None
+    if columns is None and config and run.read("run.json").get("root") == str(root.resolve()):
+        columns = config.columns
+    table = Columns.of(task.classes if task.has_findings else None, columns)
+    layout = layout or _layout_of(root, predictor, table)
+    # Today's test split may hold images that a model of release 0.2.0 trained on.
+    released = run.earlier.split if run.exists else predictor.reader.version == 1
+    site = run.site if released and layout != "sites" else ""
+    source = find(
+        layout, root, site, released, columns=table, select=bool(config and config.select)
+    )
+    classes = None if isinstance(task, BinarySegmentation) or table.labels else predictor.classes
     options = LoadOptions(classes=classes, stream=True, reader=predictor.reader)
     (images,) = source.read([split], options)
     if images.has_masks != task.has_masks:
         raise ValueError(
             f"{root} has {'masks' if images.has_masks else 'no masks'}, unlike the run"
         )
+    if images.has_findings != task.has_findings:
+        raise ValueError(f"{root} has lists of findings, but the run has one class for each image")
     images = _unseen(images, run, source, root)
     names = list(images.site_names) or [root.resolve().name]
     owners = torch.zeros(len(images), dtype=torch.int64) if images.sites is None else images.sites
@@ -42,7 +62,9 @@ def evaluate(
     ]
     patients = sites.patient_numbers(images)
     in_order = None if patients is None else patients[torch.cat(members)]
-    return Evaluation(scoring.labelled(found, in_order), predictor.classes, names)
+    kind, scored = ("test", "test images") if split == "test" else ("scored", "images")
+    outcomes = scoring.labelled(found, in_order)
+    return Evaluation(outcomes, predictor.classes, names, kind, f"the {scored} in {root}")
 
 
 def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
@@ -52,7 +74,7 @@ def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
     if run.member is not None:
         raise ValueError(f"{run.path} holds no results of single test images: give --root")
     config = run.config()
-    prepared = sites.prepare(config, run.earlier_shape)
+    prepared = sites.prepare(config, run.earlier)
     run.require_data(config.root, prepared.description(), prepared.fingerprint)
     found = []
     for name, test in zip(prepared.names, prepared.test, strict=True):
@@ -61,17 +83,19 @@ def evaluate_again(predictor: Predictor, run: RunFolder) -> Evaluation:
             scoring.outcomes(nn.Sequential(alignment or nn.Identity(), predictor.network), test)
         )
     outcomes = scoring.labelled(found, prepared.test_patients)
-    return Evaluation(outcomes, predictor.classes, prepared.names)
+    return Evaluation(outcomes, predictor.classes, prepared.names, run.scored_split, run.scored(()))
 
 
-def _layout_of(root: Path, predictor: Predictor) -> str:
+def _layout_of(root: Path, predictor: Predictor, table: Columns) -> str:
     """A folder holds sites if none of its entries belongs in one site."""
     if not root.is_dir():
         raise FileNotFoundError(f"there is no folder {root}")
     known = {name.casefold() for name in (*_IN_ONE_SITE, *predictor.classes)}
 
     def is_site(folder: Path) -> bool:
-        return folder.is_dir() and any(name.casefold() in known for name in os.listdir(folder))
+        if folder.is_dir() and any(name.casefold() in known for name in os.listdir(folder)):
+            return True
+        return any(not table.header(file)[1] for file in folder.glob("*.csv"))
 
     if not is_site(root) and any(map(is_site, root.iterdir())):
         return "sites"
@@ -79,7 +103,10 @@ def _layout_of(root: Path, predictor: Predictor) -> str:
 
 
 def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Images:
-    """Leaves out the run's training images: those in its own folder, or in a whole copy of it."""
+    """Leaves out the run's training images, with their patients' other images and their copies.
+
+    It knows them in the run's own folder, and in a whole copy of it.
+    """
     if not run.exists:
         return images
     record, config, here = run.read("run.json"), run.config(), root.resolve()
@@ -87,13 +114,17 @@ def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Image
     if record.get("fingerprint") == source.fingerprint(config.samples, config.validation):
         trained_at = here
     clients = run.read("partition.json")["clients"]
-    trained = {trained_at / name for client in clients for name in client["train"]}
-    unseen = np.flatnonzero([here / name not in trained for name in images.names])
+    used = (name for each in clients for name in (*each["train"], *each.get("validation", ())))
+    files = (trained_at / name for name in used)
+    trained = {file.relative_to(here).as_posix() for file in files if file.is_relative_to(here)}
+    trained = source.akin(trained) if isinstance(source, Datalist) else trained
+    unseen = np.flatnonzero([name not in trained for name in images.names])
     if not len(unseen):
         raise ValueError(f"{root} has no image to score that the model was not trained on")
     if left_out := len(images) - len(unseen):
         warnings.warn(
-            f"{left_out} images are left out, since the model trained on them", stacklevel=2
+            f"{left_out} images are left out, since the model trained on them or their patients",
+            stacklevel=2,
         )
     return images.take(torch.from_numpy(unseen))
 
