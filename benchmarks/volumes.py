@@ -61,13 +61,15 @@ def deployed(work: Path) -> None:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     net, out = work / "net", work / "deployed"
     members = "--sites", ",".join(sorted(SITES)), "--address", address
-    subprocess.run([*FASTKL, "network", "init", work / "study.toml", *members, "--out", net])
+    subprocess.run(
+        [*FASTKL, "network", "init", work / "study.toml", *members, "--out", net], check=True
+    )
     commands = [["serve", net / "coordinator", "--out", out / "coordinator"]] + [
         ["join", net / site, "--root", work / "hospitals" / site, "--out", out / site]
         for site in SITES
     ]
     processes = [subprocess.Popen([*FASTKL, *command]) for command in commands]
-    if any([process.wait() for process in processes]):
+    if {process.wait() for process in processes} != {0}:
         sys.exit("a member of the study failed")
     print("Dice", json.loads((out / "coordinator" / "result.json").read_text())["dice"])
 

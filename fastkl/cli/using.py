@@ -8,6 +8,8 @@ import typer
 from fastkl.cli import tables
 from fastkl.cli.messages import as_messages
 from fastkl.data.loading import LAYOUTS
+from fastkl.data.volumes.grid import sides
+from fastkl.data.volumes.reader import VolumeReader
 from fastkl.storage import files
 from fastkl.training import external, predictions
 from fastkl.training.config import known, parse
@@ -62,7 +64,7 @@ def evaluate(
         Path | None, typer.Option(help="Labelled images. By default, the run's own test images.")
     ] = None,
     data: Annotated[
-        str | None, typer.Option(help="root's layout: classes, masks or sites.")
+        str | None, typer.Option(help="root's layout: classes, masks, volumes or sites.")
     ] = None,
     columns: Annotated[
         str | None, typer.Option(help='The headers of root\'s table, as in "file=Path".')
@@ -122,6 +124,8 @@ def export(
         difference = to_onnx(predictor, file)
         shape = ", ".join(map(str, predictor.reader.shape))
         typer.echo(f"It takes float32 images in [0, 1], as [N, {shape}].")
+        if isinstance(reader := predictor.reader, VolumeReader):
+            typer.echo(f"Those are patches, in RAS at {sides(reader.spacing)} mm.")
         if window := predictor.reader.window:
             typer.echo(f"In a deep image, {window[0]:g} becomes 0 and {window[1]:g} becomes 1.")
         if predictor.reader.deep:

@@ -18,6 +18,8 @@ from fastkl.data.reader import ImageReader
 from fastkl.data.samples import Sample, Splits, joined
 from fastkl.data.streaming import ImageStream
 from fastkl.data.targets import Target
+from fastkl.data.volumes.reader import VolumeReader
+from fastkl.data.volumes.stream import VolumeStream
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +86,10 @@ class Datalist:
             used = self._without_trained_copies(used)
         classes = self.target.classes(self.splits, used, options)
         reader = options.adapt(self.target.reader(self.root, used, options))
-        classes = classes or list(map(str, reader.mask_values))
+        classes = classes or self.target.names_of(self.root, used, reader)
         streams = [self._stream(used[split], reader, classes) for split in wanted]
+        if isinstance(reader, VolumeReader):
+            return list(streams)
         count, size = sum(map(len, streams)), sum(stream.nbytes for stream in streams)
         streamed = size > memory.total() / 4 if options.stream == "auto" else options.stream
         if not streamed:
@@ -136,7 +140,8 @@ class Datalist:
     ) -> ImageStream:
         sites = sorted({sample.site for sample in joined(self.splits)} - {""})
         patients, groups = [s.patient for s in samples], [s.group for s in samples]
-        return ImageStream(
+        kind: type[ImageStream] = VolumeStream if isinstance(reader, VolumeReader) else ImageStream
+        return kind(
             root=self.root,
             files=samples,
             class_numbers=self.target.labels(samples, classes),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fastkl.data import formats
 from fastkl.data.samples import Sample
+from fastkl.data.volumes import cases
 from fastkl.data.walking import folded
 
 _BLOCK = 1 << 14
@@ -25,19 +26,19 @@ def identified(root: Path, samples: Sequence[Sample]) -> tuple[list[Sample], lis
     """
     found, alike, related = [], defaultdict(list), defaultdict(list)
     for index, sample in enumerate(samples):
-        file, header = root / sample.image, None
+        patient, visit, signature = "", "", b""
         with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            header = formats.read_header(file)
-        if header and not sample.patient:
-            if patient := folded(header.patient):
+            patient, visit, signature = _glance(root / sample.image)
+        if not sample.patient:
+            if patient := folded(patient):
                 patient = f"{sample.site}/{patient}" if sample.site else patient
                 sample = sample._replace(patient=sys.intern(patient))
-            elif visit := header.study or header.series:
+            elif visit:
                 related[sample.site, "visit", visit].append(index)
         if sample.patient:
             related[sample.site, "patient", sample.patient].append(index)
-        if header:
-            alike[hashlib.sha256(excerpt(file, *header.stored)).digest()].append(index)
+        if signature:
+            alike[hashlib.sha256(signature).digest()].append(index)
         found.append(sample)
     copies = [
         same
@@ -54,6 +55,8 @@ def identified(root: Path, samples: Sequence[Sample]) -> tuple[list[Sample], lis
 
 def excerpt(path: Path, start: int = 0, end: int | None = None) -> bytes:
     """The length of a file or of a part, and 64 KB spread over it."""
+    if path.is_dir():  # A volume in several files.
+        return b"".join(hashlib.sha256(excerpt(file)).digest() for file in cases.files(path))
     with open(path, "rb") as file:
         length = (os.fstat(file.fileno()).st_size if end is None else end) - start
         if length <= _BLOCK * _BLOCKS:
@@ -62,9 +65,20 @@ def excerpt(path: Path, start: int = 0, end: int | None = None) -> bytes:
         return b"%d:%b" % (length, b"".join(os.pread(file.fileno(), _BLOCK, at) for at in starts))
 
 
+def _glance(file: Path) -> tuple[str, str, bytes]:
+    """Its patient and its visit, and some bytes that a copy shares."""
+    if cases.is_case(file):
+        first = max((case := cases.Case(file)).headers, key=lambda header: header.patient)
+        return first.patient, first.study, case.signature()
+    header = formats.read_header(file)
+    return header.patient, header.study or header.series, excerpt(file, *header.stored)
+
+
 def _pixels(file: Path) -> Hashable:
     """None if it is blank, since a model can learn nothing of one blank image from another."""
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        if cases.is_case(file):
+            return hashlib.sha256(cases.Case(file).values().numpy().data).digest()
         values = formats.read_image(file).values
         if (values != values[0, 0]).any():
             return values.shape, hashlib.sha256(values.tobytes()).digest()

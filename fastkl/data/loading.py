@@ -18,6 +18,8 @@ from fastkl.data.options import LoadOptions
 from fastkl.data.reader import ImageReader
 from fastkl.data.samples import Sample
 from fastkl.data.streaming import ImageStream
+from fastkl.data.volumes import stream as volumes
+from fastkl.data.volumes.reader import VolumeReader
 
 LAYOUTS = *targets.names(), "sites"
 SOURCES = *standard.NAMES, *LAYOUTS
@@ -58,8 +60,9 @@ def load(  # type: ignore[misc]
         name_or_layout: The name of a data set that is kept in `root`: `"cifar10"`, `"cifar100"`,
             `"mnist"` and `"fashion-mnist"` are downloaded if they are absent, and `"kvasir-seg"`
             is not. Or the layout of `root` itself: `"classes"` has a folder for each class
-            or `labels.csv` beside `images`, `"masks"` has the folders `images` and `masks`, and
-            `"sites"` has a folder for each site in either of those layouts.
+            or `labels.csv` beside `images`, `"masks"` has the folders `images` and `masks`,
+            `"volumes"` has CT or MR in those, and `"sites"` has a folder for each site in one of
+            these layouts. Volumes always stream, and an item is a whole case: `[C, X, Y, Z]`.
         root: The folder.
         split: `"train"`, `"test"`, or `"all"` for both. Unless folders or `labels.csv` give the
             split, a fifth of each class is for testing, chosen by the patients' or files' names.
@@ -181,6 +184,8 @@ def load_unlabelled(path: str | os.PathLike[str], reader: ImageReader) -> ImageS
         FileNotFoundError: If there are no images.
         ValueError: If a file can't be used.
     """
+    if isinstance(reader, VolumeReader):
+        return volumes.unlabelled(Path(path).expanduser().absolute(), reader)
     root, names = _unlabelled(path)
     samples = list(map(Sample, names))
     return ImageStream(

@@ -24,6 +24,10 @@ class LoadOptions:
     samples: int | None = None
     stream: bool | Literal["auto"] = False
     reader: ImageReader | None = None
+    spacing: Sequence[float] | None = None
+    patch: Sequence[int] | None = None
+    modalities: Sequence[str] | None = None
+    """These three are for volumes."""
     validation: bool = False
     """Whether "test" is a fifth of the training split, and "train" the rest."""
     strict: bool = False

@@ -93,7 +93,7 @@ class ImageReader:
             object.__setattr__(self, name, value)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         """An image's channels, height and width."""
         return self.channels, self.height, self.width
 

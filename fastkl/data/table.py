@@ -32,7 +32,8 @@ def applied(
     """The samples in `images` that labels.csv beside it lists, with what it says of them."""
     table = beside(images)
     assert table
-    walking.warn_of_other_folders(table.parent, images, walking.subfolder(table.parent, "masks"))
+    masks = walking.subfolder(table.parent, *(["masks"] if labelled else walking.MASK_FOLDERS))
+    walking.warn_of_other_folders(table.parent, images, masks)
     header, fault = columns.header(table, labelled)
     if fault:
         raise ValueError(fault)

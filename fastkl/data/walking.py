@@ -10,6 +10,9 @@ from pathlib import Path
 from fastkl.checks import abridged
 from fastkl.data import formats
 
+NIFTI = ".nii.gz", ".nii"
+MASK_FOLDERS = "labelstr", "masks", "labels"
+"""What a volume's may be called."""
 ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".7z", ".rar"
 _SYSTEM_FILES = (
     *("thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir"),
@@ -60,7 +63,8 @@ def is_image(path: str) -> bool:
 
 def stem(name: str) -> str:
     """Without an image's extension. What follows the last dot of a DICOM UID is not one."""
-    return name[: len(name) - len(formats.extension(name))]
+    extension = next(filter(name.lower().endswith, NIFTI), None) or formats.extension(name)
+    return name[: len(name) - len(extension)]
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:

@@ -45,7 +45,7 @@ def _through_a_server(config: Config) -> Iterator[str]:
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
     yield f"Every site gets each round's model, which follows from the sum. {_SUBTRACTION}"
-    if config.balances and config.clips_samples and config.data != "masks" and not config.labels:
+    if config.balances and config.clips_samples and config.data == "classes" and not config.labels:
         yield "Each site sends its noised class counts likewise, and all learn the pooled shares."
     if config.method == "FedRDN":
         yield "Every member learns the mean and the deviation of each site's pixels."

@@ -139,6 +139,8 @@ def _check(task: Task, totals: Totals, outcomes: Outcomes) -> None:
         expected["targets"] = table
     if task.has_masks:
         expected = dict.fromkeys(("true", "predicted", "hits"), table)
+    if task.kind == "volumes":
+        expected["dice"] = (count, classes), torch.float32
     if "patients" in outcomes:
         expected["patients"] = row
     if {name: (tuple(each.shape), each.dtype) for name, each in outcomes.items()} != expected:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fastkl import checks
 from fastkl.data import ImageReader
 from fastkl.data.options import LoadOptions
+from fastkl.data.volumes.reader import VolumeReader
 from fastkl.network.settings import FORMAT
 from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
@@ -20,7 +21,7 @@ from fastkl.training.config import (
     for_real_sites,
     parse,
 )
-from fastkl.training.task import Classification, Findings, Segmentation, Task
+from fastkl.training.task import TASKS, Findings, Task
 
 _REFUSED = {
     **dict.fromkeys(
@@ -42,6 +43,11 @@ _NEEDED = {
     "privacy": "since every site learns the sum of all the updates, which only noise can protect\n"
     '    privacy = "patient" adds noise that hides each patient, and costs accuracy\n'
     '    privacy = "none" adds no noise, so the sums and the model may reveal images',
+}
+_NEEDED_FOR_VOLUMES = {
+    "spacing": "so that all sites resample alike, in millimetres, as in spacing = [1.0, 1.0, 2.5]",
+    "patch": "since it decides the network, as in patch = [96, 96, 64]",
+    "modalities": 'with a name for each channel, as in modalities = ["CT"] or ["T1", "FLAIR"]',
 }
 _FORMAT_1_DEFAULTS: dict[str, Any] = {**EARLIER_DEFAULTS, "privacy": "none", "smallest_count": 1}
 _LONGEST_WAIT = 1e6
@@ -75,25 +81,32 @@ class Study:
         checks.choice("share_scores", self.share_scores, ("none", "totals", "images"))
         checks.integer("smallest_count", self.smallest_count)
         reading = self._reading()
-        if self.config.labels and self.config.data == "masks":
-            raise ValueError("labels names findings, and is not for masks")
-        if not self.task.has_masks:
+        if self.config.labels and self.config.data != "classes":
+            raise ValueError(f"labels names findings, and is not for {self.config.data}")
+        self.config.suited_to(self.config.data == "volumes")
+        if self.config.data == "volumes":
+            _ = self.reader  # It checks the rest.
+        elif not self.task.has_masks:
             reading.require_no_masks()
         elif not reading.mask_values and (self.task.outputs > 2 or reading.ignore is not None):
             raise ValueError("mask_values is needed, so that all sites read their masks alike")
 
     @property
     def task(self) -> Task:
-        kind = Segmentation if self.config.data == "masks" else Classification
-        kind, names = (
-            Findings if self.config.labels else kind,
-            self.config.labels or self.config.classes,
-        )
-        return kind(tuple(names or ()), networks.normalisation(self.config.model))
+        config = self.config
+        kind = Findings if config.labels else TASKS[config.data]
+        names = config.labels or config.classes or ()
+        return kind(tuple(names), networks.normalisation(config.model))
 
     @property
     def reader(self) -> ImageReader:
-        return self._reading().reader_for((1, 1), 3)
+        config = self.config
+        if not (config.patch and config.spacing and config.modalities):
+            return self._reading().reader_for((1, 1), 3)
+        values = config.mask_values or range(self.task.outputs)
+        return VolumeReader.of(
+            config.patch, config.spacing, config.modalities, config.window, values, config.ignore
+        )
 
     def config_with(self, **local: Any) -> Config:
         """A member's settings. `local` holds its own root, device and the like."""
@@ -119,8 +132,10 @@ def read(file: Path, network_format: int = FORMAT) -> Study:
         raise ValueError("\n  ".join([f"can't use {file}:", *problems]))
     own = {name: settings.pop(name) for name in _OWN if name in settings}
     if settings.get("data", "sites") == "sites":
-        settings["data"] = "masks" if "mask_values" in settings else "classes"
-    config = parse({"channels": 3, **settings}, str(file))
+        kind = "masks" if "mask_values" in settings else "classes"
+        settings["data"] = "volumes" if _has_volumes(settings) else kind
+    flat = {} if settings["data"] == "volumes" else {"channels": 3}
+    config = parse(flat | settings, str(file))
     # No ε covers a test score.
     sharing = own.get("share_scores", config.privacy == "none")
     if isinstance(sharing, bool):
@@ -152,11 +167,18 @@ def _problems(settings: Mapping[str, Any]) -> list[str]:
             found.append(f"{name}: {_REFUSED[name]}")
     if "root" in settings:
         found.append("root: each site gives its own, as --root of fastkl join")
-    if settings.get("data", "sites") not in ("classes", "masks", "sites"):
-        found.append(f'data: it must be "classes" or "masks", not {settings["data"]!r}')
+    if settings.get("data", "sites") not in ("classes", "masks", "volumes", "sites"):
+        found.append(f'data: it must be "classes", "masks" or "volumes", not {settings["data"]!r}')
     if settings.get("class_weights") in ("auto", "balanced") and settings.get("privacy") == "none":
         found.append("class_weights: balanced needs every site's class counts, so give numbers")
     if settings.get("method") in tuple(methods.CENTRALIZED):
         found.append(f"method: {settings['method']} needs all the images in one place")
     stated = {*settings, *(["classes"] if "labels" in settings else [])}
-    return found + [f"{k}: it is needed, {why}" for k, why in _NEEDED.items() if k not in stated]
+    needed = _NEEDED
+    if _has_volumes(settings):
+        needed = {name: why for name, why in needed.items() if name != "size"} | _NEEDED_FOR_VOLUMES
+    return found + [f"{k}: it is needed, {why}" for k, why in needed.items() if k not in stated]
+
+
+def _has_volumes(settings: Mapping[str, Any]) -> bool:
+    return settings.get("data") == "volumes" or not settings.keys().isdisjoint(_NEEDED_FOR_VOLUMES)

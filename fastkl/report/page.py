@@ -125,4 +125,6 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
         if images:
             caption = f"Held-out images of {row}: " if table.scale else "Held-out images: "
             caption += "the true mask in white, and the prediction in cyan"
+            if any(len(run.folder.read("partition.json")["shape"]) == 4 for run in firsts.values()):
+                caption += ". Each volume has an axial, coronal and sagittal slice"
             yield Picture(caption, figures.segmentations(firsts))

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastkl.training import methods
+from fastkl.training import methods, networks
 from fastkl.training.config import Config, parse
 from fastkl.training.folder import RunFolder
 
@@ -42,6 +42,7 @@ def planned(joint: RunFolder, config: Config) -> Iterator[tuple[str, Config, Run
         passes = 1 if config.federated else max(1, statistics.fmean(sizes.values()) / size)
         alone = parse(settings | {"only_site": name, "epochs": round(config.epochs * passes)})
         yield f"{name} alone", alone, RunFolder(alone_path(joint.path, site), joint.earlier)
-    batch = config.batch * (1 if config.federated else len(sizes))
+    has_volumes = networks.is_volume(joint.read("partition.json")["shape"])
+    batch = config.suited_to(has_volumes).batch * (1 if config.federated else len(sizes))
     pooled = parse(settings | {"pooled": True, "batch_size": batch})
     yield "pooled", pooled, RunFolder(pooled_path(joint.path), joint.earlier)

@@ -80,7 +80,7 @@ class DeviceImages:
 class DeviceDataset(Dataset[Batch]):
     """One client's samples for a Federation, which draws its batches itself."""
 
-    measured: "DeviceDataset"
+    for_statistics: "DeviceDataset"
     """If set, what a method's statistics see of the same samples."""
 
     def __init__(

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fastkl.data import ImageReader
+from fastkl.data.volumes.reader import VolumeReader
 from fastkl.storage import files
 from fastkl.training.normalisation import Normalisation
-from fastkl.training.task import TASKS, Task
+from fastkl.training.task import TASKS, Task, VolumeSegmentation
 
 FORMAT_VERSION = 2
 KEY = "fastkl"
@@ -46,5 +47,6 @@ class ModelCard(NamedTuple):
         content["task"] = TASKS[task["kind"]](
             tuple(task["classes"]), normalisation, thresholds=tuple(task.get("thresholds", ()))
         )
-        content["reader"] = ImageReader.from_dict(content["reader"])
+        reader = VolumeReader if task["kind"] == VolumeSegmentation.kind else ImageReader
+        content["reader"] = reader.from_dict(content["reader"])
         return cls(*(content[name] for name in cls._fields))

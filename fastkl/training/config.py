@@ -24,6 +24,16 @@ EXECUTION_SETTINGS = "root", "device", "compile", "stream", "workers"
 PARTITION_SETTINGS = "clients", "alpha", "imbalance", "whole_patients"
 """How one data set is shared out among simulated clients."""
 
+VOLUME_SETTINGS = "spacing", "patch", "modalities"
+_FLAT_SETTINGS = (
+    *("size", "channels", "augment", "transforms", "stream", "workers"),
+    *("noise", "site_noise", "site_shift", "jpeg_clients"),
+)
+_VOLUME_LR = 0.01
+"""At RelayAdam's usual rate, unet3d is far from converged after ten epochs."""
+_PATCHES_PER_STEP = 2
+"""On a CPU, torch convolves a batch of one several times as slowly."""
+
 EARLIER_DEFAULTS = {
     "message_bits": 32,
     "secure": False,
@@ -94,7 +104,7 @@ class Config(pydantic.BaseModel):
     method: str = Field("RelayAdam", description=f"{', '.join(methods.NAMES)}.")
     batch_size: Count | None = Field(
         None,
-        description="Per client: 32, or 10 with a server. FedSGD: 64 at a time.",
+        description="Per client: 32, or 10 with a server. FedSGD: 64 at a time. Volumes: 2.",
     )
     lr: Positive | None = Field(None, description="By default the method's usual one.")
     weight_decay: float = Field(0.0, ge=0, description="As the method applies it.")
@@ -207,6 +217,18 @@ class Config(pydantic.BaseModel):
         description="Choose the checkpoint and the thresholds on a validation split: the data's "
         "own, which turns this on, or a fifth of train.",
     )
+    spacing: Annotated[list[Positive], Field(min_length=3, max_length=3)] | None = Field(
+        None,
+        description="X,Y,Z: the millimetres that volumes are resampled to. By default the median.",
+    )
+    patch: Annotated[list[Count], Field(min_length=3, max_length=3)] | None = Field(
+        None, description="X,Y,Z: the voxels of a volume that a step trains on."
+    )
+    modalities: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="A name for each channel of a volume, such as CT or T1,FLAIR.",
+    )
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -236,7 +258,7 @@ class Config(pydantic.BaseModel):
     def _is_one_text(cls, value: Any) -> Any:
         return ", ".join(map(str, value)) or None if isinstance(value, list) else value
 
-    @pydantic.field_validator("classes", "labels", mode="before")
+    @pydantic.field_validator("classes", "labels", "modalities", mode="before")
     @classmethod
     def _is_names(cls, value: Any) -> Any:
         if isinstance(value, str):
@@ -253,7 +275,7 @@ class Config(pydantic.BaseModel):
             raise ValueError(f'{value!r} is not like "file=Path,patient=MRN"')
         return {role.strip(): header.strip() for role, _, header in pairs}
 
-    @pydantic.field_validator("mask_values", "ignore", mode="before")
+    @pydantic.field_validator("mask_values", "ignore", "patch", mode="before")
     @classmethod
     def _is_mask_values(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         if not isinstance(value, str):
@@ -266,7 +288,7 @@ class Config(pydantic.BaseModel):
     def _is_grey_or_rgb(cls, value: int | None) -> int | None:
         return value if value is None else checks.choice("it", value, (1, 3))
 
-    @pydantic.field_validator("class_weights", "window", mode="before")
+    @pydantic.field_validator("class_weights", "window", "spacing", mode="before")
     @classmethod
     def _is_numbers(cls, value: Any) -> Any:
         if not isinstance(value, str) or value in ("auto", "balanced", "equal"):
@@ -388,6 +410,20 @@ class Config(pydantic.BaseModel):
     def batch(self) -> int:
         usual = 64 if self.method == "FedSGD" else 10 if self.federated else 32
         return self.batch_size or usual
+
+    def suited_to(self, volumes: bool) -> Self:
+        """With the defaults for volumes, or for flat images. A folder of sites may hold either."""
+        if idle := set(_FLAT_SETTINGS if volumes else VOLUME_SETTINGS) & set(self.changed()):
+            raise ValueError(f"{min(idle)} is {'not' if volumes else 'only'} for volumes")
+        if not volumes:
+            return self
+        own = self.model is not None and networks.is_users(self.model)
+        if not own and self.model not in (None, "unet3d"):
+            raise ValueError(f"{self.model} is for flat images. Use unet3d, or a model of your own")
+        lr = self.lr or (_VOLUME_LR if self.method == "RelayAdam" and not own else None)
+        return self.model_copy(
+            update={"batch_size": self.batch_size or _PATCHES_PER_STEP, "lr": lr}
+        )
 
     @property
     def passes_per_round(self) -> float:

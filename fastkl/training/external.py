@@ -14,13 +14,14 @@ from fastkl.data.columns import Columns
 from fastkl.data.datalist import Datalist
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
+from fastkl.data.volumes.reader import VolumeReader
 from fastkl.training import metrics, scoring, sites, streaming
 from fastkl.training.evaluation import Evaluation
 from fastkl.training.folder import RunFolder
 from fastkl.training.predictor import Predictor
 from fastkl.training.task import BinarySegmentation, Outcomes
 
-_IN_ONE_SITE = "images", "masks", "train", "training", "test", "testing", "labels.csv"
+_IN_ONE_SITE = "images", "imagestr", "masks", "train", "training", "test", "testing", "labels.csv"
 
 
 def evaluate(
@@ -99,6 +100,8 @@ def _layout_of(root: Path, predictor: Predictor, table: Columns) -> str:
 
     if not is_site(root) and any(map(is_site, root.iterdir())):
         return "sites"
+    if isinstance(predictor.reader, VolumeReader):
+        return "volumes"
     return "masks" if predictor.card.task.has_masks else "classes"
 
 

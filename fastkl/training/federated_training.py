@@ -12,6 +12,7 @@ from torch import nn
 
 from fastkl import federated
 from fastkl.comm import DivergenceError
+from fastkl.data.volumes.stream import VolumeStream
 from fastkl.federated.methods import Method
 from fastkl.training import methods, networks, schedule, scoring, server_optimizers
 from fastkl.training.batches import DeviceDataset, DeviceImages
@@ -139,9 +140,14 @@ def _datasets(job: Job) -> list[DeviceDataset]:
         take = DeviceImages(*job.sites.in_memory, job.device).take
     images = job.sites.train[0].images
     patients = images.patients if job.config.clips_samples else None
-    return [
-        DeviceDataset(take, torch.from_numpy(part), job.preprocess, patients) for part in job.parts
-    ]
+    parts = list(map(torch.from_numpy, job.parts))
+    found = [DeviceDataset(take, part, job.preprocess, patients) for part in parts]
+    if isinstance(images, VolumeStream):
+        for dataset, part in zip(found, parts, strict=True):
+            dataset.for_statistics = DeviceDataset(
+                images.patches.overviews, part, job.task.preprocess
+            )
+    return found
 
 
 def _class_weights(job: Job) -> list[float] | federated.Balanced | None:

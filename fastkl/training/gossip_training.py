@@ -115,7 +115,9 @@ class GossipTraining:
         if not job.reads_on_host:
             return Batches(*job.sites.in_memory, indices[:, own], job.device, job.preprocess, crops)
         workers = config.workers
-        if workers is None:
+        if job.sites.has_volumes:
+            workers = 0  # A patch needs no decoding.
+        elif workers is None:
             workers = default_workers() if job.sites.streamed or job.device.type == "cuda" else 0
         steps = StepDataset(job.sites.read, job.transforms, indices[:, own], own, config.seed)
         return StreamedBatches(steps, job.device, job.preprocess, crops, workers)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastkl.training import footprint, networks, sites
 from fastkl.training.config import Config, known
 from fastkl.training.folder import TODAY, Earlier
-from fastkl.training.memory_format import runs_channels_last
+from fastkl.training.memory_format import channels_last, runs_channels_last
 from fastkl.training.methods import CENTRALIZED
 from fastkl.training.sites import Sites
 from fastkl.training.task import Outcomes, Task
@@ -48,6 +48,7 @@ class Job:
         device = choose_device(config.device)
         transforms = Transforms(config.transforms) if config.transforms else None
         prepared = load()
+        config = config.suited_to(prepared.has_volumes)
         name, parts = config.model or prepared.task.default_model, _parts(config, prepared)
         if config.label_aware and prepared.task.has_findings:
             raise ValueError("label_aware needs one class for each image, and these have findings")
@@ -62,8 +63,11 @@ class Job:
         shape = task.normalisation.input_shape(prepared.shape)
         memory_format = torch.contiguous_format
         if name in networks.BUILT_IN or runs_channels_last(model, shape, device):
-            memory_format = torch.channels_last
+            memory_format = channels_last(shape)
             model.to(memory_format=memory_format)
+        if prepared.has_volumes and parts:
+            logger.info("resampling the training volumes")
+            _ = prepared.read  # Now, since a study's other sites would have to wait for it.
         autocast = torch.bfloat16 if config.mixed_precision and _has_bfloat16(device) else None
         logger.info("%s runs on %s, %s, %s", name, device, autocast or "no autocast", memory_format)
         return cls(

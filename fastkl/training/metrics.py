@@ -208,6 +208,9 @@ def _by_class(outcomes: Outcomes, weights: Tensor) -> dict[str, Tensor]:
         "specificity": 100 * (others - predicted + hits) / others,
         "precision": 100 * hits / predicted,
     }
+    if "dice" in outcomes:  # Each volume counts once, if either of its masks has the class.
+        each = outcomes["dice"].double()
+        return {"dice": weights @ each.nan_to_num() / (weights @ each.isfinite().double()), **found}
     return found if "logits" in outcomes else {"dice": 2 * hits / (true + predicted), **found}
 
 

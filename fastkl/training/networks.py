@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from torch import nn
 from fastkl import models
 from fastkl.models import pretrained
 from fastkl.models.large import RESNET_DEPTHS
+from fastkl.models.volumes import SlidingWindow
 from fastkl.training.normalisation import Normalisation
 from fastkl.training.task import Task
 from fastkl.training.warm_start import FinishedModel
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, Factory] = {
     **{f"resnet{depth}": partial(models.resnet, depth=depth) for depth in RESNET_DEPTHS},
     "unet": models.unet,
     "small-unet": models.SmallUNet,
+    "unet3d": models.unet3d,
 }
 BATCHED = "cnn", "mlp"
 """Small enough that one pass over all clients beats a loop."""
@@ -41,6 +43,10 @@ def is_pretrained(name: object) -> bool:
 def is_users(name: str) -> bool:
     """Whether building it imports a module that is not fastkl's choice."""
     return name not in BUILT_IN and not is_pretrained(name)
+
+
+def is_volume(shape: Sequence[int]) -> bool:
+    return len(shape) == 4
 
 
 def normalisation(name: str | None) -> Normalisation:
@@ -117,7 +123,7 @@ def build(
         raise ValueError(
             f"for two images {name} gives the shape {found}, but the data needs {expected}"
         )
-    return model.train()
+    return (SlidingWindow(model, shape[1:]) if is_volume(shape) else model).train()
 
 
 @contextlib.contextmanager

@@ -1,13 +1,18 @@
 """Saves a model's predictions, and replaces no file but an earlier prediction."""
 
 import codecs
+import gzip
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from fastkl import data
+from fastkl.data.volumes import nifti
+from fastkl.data.volumes.cases import naming
+from fastkl.data.volumes.reader import VolumeReader
 from fastkl.storage import files
 from fastkl.training.csv_text import as_csv, as_path
 from fastkl.training.predictor import Predictor
@@ -46,6 +51,8 @@ def write_masks(predictor: Predictor, images: Path, out: Path) -> int:
         raise ValueError(f"this model predicts masks, so --out must be a folder, and not {out}")
     if out.resolve().is_relative_to(images.resolve()):
         raise ValueError(f"{out} is in {images}, where masks would be taken for images")
+    if isinstance(predictor.reader, VolumeReader):
+        return _write_volumes(predictor, predictor.reader, images, out)
     places = _mask_files(list(data.load_unlabelled(images, predictor.reader).names), out)
     for file in filter(Path.exists, places):
         with Image.open(file) as earlier:
@@ -57,6 +64,25 @@ def write_masks(predictor: Predictor, images: Path, out: Path) -> int:
         assert prediction.mask is not None
         with files.replacing(file, f"{file.name}.partial") as stream:
             predictor.reader.mask_image(prediction.mask).save(stream, "PNG", pnginfo=mark)
+    return len(places)
+
+
+def _write_volumes(predictor: Predictor, reader: VolumeReader, images: Path, out: Path) -> int:
+    """A NIfTI file for each case, on its own grid and with the training masks' values."""
+    paths = data.load_unlabelled(images, reader).paths
+    places = [out / (p.name if nifti.is_nifti(p.name) else f"{p.name}.nii.gz") for p in paths]
+    for file in filter(Path.exists, places):
+        with naming(file):
+            note = nifti.note(file)
+        if note != _MARK[1]:
+            raise FileExistsError(f"{file} is not an earlier prediction: give another --out")
+    values = np.array(reader.mask_values)
+    values = values.astype(np.uint8 if 0 <= values.min() <= values.max() <= 255 else np.int32)
+    for file, path, prediction in zip(places, paths, predictor.predict(images), strict=True):
+        assert prediction.mask is not None
+        case = reader.case(path)
+        content = nifti.encoded(values[prediction.mask.numpy()], case.grid, case.parts[0], _MARK[1])
+        files.write(file, gzip.compress(content, 6) if file.suffix.lower() == ".gz" else content)
     return len(places)
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from fastkl import checks, data, extras
 from fastkl.data import Images
 from fastkl.data.imageset import as_floats
+from fastkl.data.volumes.reader import VolumeReader
 from fastkl.federated import Alignment
 from fastkl.training import streaming
 from fastkl.training.card import NO_SITE, ModelCard
@@ -31,7 +32,7 @@ class Prediction(NamedTuple):
             by `|`, and it is empty if there are none.
         probabilities: One for each of the predictor's `classes`, or None from a segmentation model.
         mask: Each pixel's class number, as uint8 at the image's own `[H, W]`, or None from a
-            classifier.
+            classifier. A volume's is on its own grid, with the axes in its file's order.
     """
 
     file: str
@@ -92,7 +93,8 @@ class Predictor(nn.Module):
 
         Args:
             images: `[N, C, H, W]`, as floats in [0, 1] or as uint8. Do not normalise them. They
-                are resized, and made grey or coloured, as the training images were.
+                are resized, and made grey or coloured, as the training images were. Volumes are
+                `[N, C, X, Y, Z]` of any size, as `reader.read_image` gives each.
 
         Returns:
             `[N, classes]`, or `[N, classes, H, W]` for masks. A model for masks of one class has
@@ -140,7 +142,9 @@ class Predictor(nn.Module):
         images, task = data.load_unlabelled(path, self.reader), self.card.task
         outputs = (each for pixels, _ in streaming.in_order(images) for each in self(pixels))
         for name, file, logits in zip(images.names, images.paths, outputs, strict=True):
-            if task.has_masks:
+            if isinstance(self.reader, VolumeReader):
+                yield Prediction(name, None, None, self.reader.mask_for(file, logits))
+            elif task.has_masks:
                 logits = _resized(logits[None], self.reader.original_size(file)[::-1])
                 yield Prediction(name, None, None, task.predict(logits)[0, 0].byte().cpu())
             else:
@@ -203,6 +207,11 @@ class Predictor(nn.Module):
             raise ValueError(f"a {self.card.method} model has no alignment: it suits every site")
 
     def _inputs(self, images: Tensor) -> Tensor:
+        if isinstance(self.reader, VolumeReader):
+            if images.dim() != 5 or images.shape[1] != self.reader.channels:
+                form = f"[N, {self.reader.channels}, X, Y, Z]"
+                raise ValueError(f"volumes must be {form}, not {list(images.shape)}")
+            return (as_floats(images.to(self._mean.device)) - self._mean) / self._std
         if images.dim() != 4 or images.shape[1] not in (1, 3):
             raise ValueError(f"images must be [N, 1 or 3, H, W], not {list(images.shape)}")
         images = as_floats(images.to(self._mean.device))

@@ -18,11 +18,21 @@ from fastkl.data import ImageReader, Images, ImageSet
 from fastkl.data.imageset import as_floats
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
+from fastkl.data.targets.volumes import Volumes
+from fastkl.data.volumes.reader import VolumeReader
+from fastkl.data.volumes.stream import VolumeStream
 from fastkl.training import networks, streaming, validation
-from fastkl.training.config import Config
+from fastkl.training.config import VOLUME_SETTINGS, Config
 from fastkl.training.folder import TODAY, Earlier
 from fastkl.training.normalisation import Normalisation
-from fastkl.training.task import BinarySegmentation, Classification, Findings, Segmentation, Task
+from fastkl.training.task import (
+    BinarySegmentation,
+    Classification,
+    Findings,
+    Segmentation,
+    Task,
+    VolumeSegmentation,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +53,9 @@ class ClientDataset(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
         indices = self.indices[index]
-        inputs, targets = self.task.preprocess(*self.images.read(indices.flatten()))
+        images = self.images
+        read = images.overviews if isinstance(images, VolumeStream) else images.read
+        inputs, targets = self.task.preprocess(*read(indices.flatten()))
         return (inputs, targets) if indices.dim() else (inputs[0], targets[0])
 
 
@@ -81,7 +93,12 @@ class Sites:
     @property
     def read(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         """Gives the pixels and targets of the training samples with those indices."""
-        return self.train[0].images.read
+        images = self.train[0].images
+        return images.patches.draw if isinstance(images, VolumeStream) else images.read
+
+    @property
+    def has_volumes(self) -> bool:
+        return isinstance(self.reader, VolumeReader)
 
     @property
     def test_patients(self) -> Tensor | None:
@@ -93,8 +110,9 @@ class Sites:
         """Before a run begins: mending a streamed file afterwards would make it other data."""
         if self.streamed:
             logger.info("reading every image once, to find any that is damaged")
-            for images in (self.train[0].images, self.test[0].images):
-                for _ in streaming.in_order(images):
+            # The training volumes have been read, for their patches.
+            for part in [self.test] if self.has_volumes else [self.train, self.test]:
+                for _ in streaming.in_order(part[0].images):
                     pass
 
     def description(self) -> dict[str, Any]:
@@ -142,6 +160,7 @@ def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
     With `site`, the root is that one site's folder.
     """
     source = _source(config, earlier, site)
+    config.suited_to(isinstance(getattr(source, "target", None), Volumes))
     fingerprint = source.fingerprint(config.samples, config.validation)
     train, test = _splits(source, fingerprint, config, earlier)
     if not len(test) and not site:
@@ -190,7 +209,7 @@ def _splits(source: Source, fingerprint: str, config: Config, earlier: Earlier) 
         raise ValueError(
             "noise, site_noise, site_shift and jpeg_clients need the images in memory: no stream"
         )
-    options = {name: getattr(config, name) for name in _READING}
+    options = {name: getattr(config, name) for name in (*_READING, *VOLUME_SETTINGS)}
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
     return _loaded(
         source,
@@ -227,6 +246,8 @@ def _task_for(images: Images, normalisation: Normalisation) -> Task:
         return (Findings if images.has_findings else Classification)(
             tuple(images.classes), normalisation
         )
+    if isinstance(images, VolumeStream):
+        return VolumeSegmentation(tuple(images.classes))
     if images.classes:
         return Segmentation(tuple(images.classes), normalisation)
     return BinarySegmentation(normalisation=normalisation)

@@ -66,11 +66,12 @@ class StepDataset:
         return torch.cat(pixels), torch.cat(targets)
 
     def _of(self, step: int, place: int) -> Batch:
-        batch = self._read(self.indices[step, place])
-        if self._transforms is None:
-            return batch
+        """The same in any process. Reading may be random too, as a volume's patch is."""
         rng = np.random.default_rng([self._seed, _STREAM, step, self._clients[place]])
-        return self._transforms.seeded(*batch, int(rng.integers(2**32)))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(rng.integers(2**32)))
+            batch = self._read(self.indices[step, place])
+            return batch if self._transforms is None else self._transforms(*batch)
 
 
 class StreamedBatches(BatchSource):

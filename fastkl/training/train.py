@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from fastkl.data.imageset import as_floats
-from fastkl.training import metrics, scoring, sites
+from fastkl.data.volumes.reader import VolumeReader
+from fastkl.training import metrics, scoring, sites, slices
 from fastkl.training.card import NO_SITE, ModelCard
 from fastkl.training.config import Config
 from fastkl.training.federated_training import FederatedTraining
@@ -29,8 +30,13 @@ ProgressCallback = Callable[[int, int, dict[str, Any] | None], None]
 _SAMPLES = 6
 _TRAINED_PER_SCORED = 2
 """Scoring an image takes about a third as long as training on one."""
+_WINDOWS_PER_VOLUME = 8
+"""One that is a little larger than its patch already takes two along each axis."""
 _UNCOVERED_WINDOW = (
     " The intensity range was found from the images, which this does not cover: set window."
+)
+_UNCOVERED_GEOMETRY = (
+    " It does not cover what was found from the volumes: set spacing, patch, modalities, classes."
 )
 _HOPELESS_LOSS = 1e4
 """Guessing has a loss under 10. A run may blow up far past that, and stay finite."""
@@ -65,6 +71,7 @@ def _with_affordable_evaluations(job: Job) -> Job:
     if config.federated or "evaluations" in config.model_fields_set:
         return job
     trained, scored = config.epochs * sum(map(len, job.parts)), sum(map(len, job.sites.test))
+    scored *= _WINDOWS_PER_VOLUME if job.sites.has_volumes else 1
     count = min(config.evaluations, max(1, trained // (_TRAINED_PER_SCORED * scored)))
     return replace(job, config=config.model_copy(update={"evaluations": count}))
 
@@ -150,6 +157,11 @@ def write_results(
         summary["auc"] = metrics.mean_auc(outcomes)
     if "guarantee" in summary and job.sites.reader.window_inferred:
         summary["guarantee"] += _UNCOVERED_WINDOW
+    stated = (
+        job.config.spacing and job.config.patch and job.config.modalities and job.config.classes
+    )
+    if "guarantee" in summary and job.sites.has_volumes and not stated:
+        summary["guarantee"] += _UNCOVERED_GEOMETRY
     aligned_sites = list(job.sites.names) if job.parts else [NO_SITE]
     card = ModelCard(
         job.model_name,
@@ -182,7 +194,11 @@ def _write_samples(job: Job, folder: RunFolder, result: TrainingResult) -> None:
         pixels, masks = test.images.read(test.indices[:1])
         inputs = result.alignments.get(client, nn.Identity())(job.task.normalisation(pixels))
         predicted = job.task.predict(result.model.eval()(inputs.to(job.device)))
-        shown.append(((as_floats(pixels).clamp(0, 1) * 255).round().byte(), masks, predicted))
+        sample = (as_floats(pixels).clamp(0, 1) * 255).round().byte(), masks, predicted.cpu()
+        if isinstance(reader := job.sites.reader, VolumeReader):
+            shown += slices.through_foreground(*(each[0] for each in sample), reader.spacing)
+        else:
+            shown.append(sample)
     columns = map(torch.cat, zip(*shown, strict=True))
     tensors = dict(zip(("images", "masks", "predicted"), columns, strict=True))
     folder.write_tensors("samples.safetensors", tensors)

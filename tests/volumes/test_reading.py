@@ -191,7 +191,9 @@ def test_the_decathlons_file_names_the_classes_and_sites_must_agree(tmp_path):
     assert (volumes.classes, volumes.reader.modalities) == (list(labels.values()), ("MRI",))
     with pytest.raises(ValueError, match="numbers posterior 2, and not 1"):
         load(tmp_path / "north", classes=["background", "posterior", "anterior"])
-    file.write_text(file.read_text().replace('"1"', '"3"'))
+    file.write_text(file.read_text().replace('"1": "Anterior",', ""))
+    assert load(tmp_path, "sites").classes == volumes.classes
+    file.write_text(file.read_text().replace('"2"', '"1"'))
     with pytest.raises(ValueError, match="All sites must agree"):
         load(tmp_path, "sites")
 

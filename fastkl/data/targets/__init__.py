@@ -33,8 +33,12 @@ class Target(ABC):
         """Those of one site, or of its train or test folder. There must be some."""
 
     def classes(self, listed: Splits, used: Splits, options: LoadOptions) -> list[str]:
-        """In the order of their numbers. Without any, the reader's mask values name them."""
+        """In the order of their numbers. Without any, `names_of` gives them."""
         return list(options.classes or ())
+
+    def names_of(self, root: Path, used: Splits, reader: ImageReader) -> list[str]:
+        """The classes that the reader's mask values mark."""
+        return list(map(str, reader.mask_values))
 
     def labels(self, samples: list[Sample], classes: Sequence[str]) -> Tensor | None:
         """A row for each sample, or None if the targets are read from the samples' masks."""

@@ -41,8 +41,8 @@ class Volumes(Target):
             for name, path in images.items()
         ]
         if table.beside(place):
-            found = table.applied(found, root, place, labelled=False)
-        return list(map(_with_named_patient, found))
+            found = table.applied(found, root, place, labelled=False, columns=self.columns)
+        return list(map(_with_named_patient, found)) if self.columns.guesses_patients else found
 
     def names_of(self, root: Path, used: Splits, reader: ImageReader) -> list[str]:
         stated = survey.described(root, joined(used)).classes
@@ -56,7 +56,7 @@ TARGET = Volumes()
 
 
 def _folders(folder: Path) -> tuple[Path | None, Path | None]:
-    return subfolder(folder, "imagestr", "images"), subfolder(folder, "labelstr", "masks", "labels")
+    return subfolder(folder, "imagestr", "images"), subfolder(folder, *walking.MASK_FOLDERS)
 
 
 def _with_named_patient(sample: Sample) -> Sample:

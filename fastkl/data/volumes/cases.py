@@ -1,7 +1,6 @@
 """A case's image: a NIfTI file, a DICOM series, or a folder with one of those for each channel."""
 
 import contextlib
-import hashlib
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,11 +24,16 @@ def listed(folder: Path) -> dict[str, Path]:
     for path in (folder / name for name in walking.children(folder)):
         if not any(parts(path)):
             others.append(path.name)
-        elif (first := cases.setdefault(walking.text(nifti.stem(path.name)), path)) != path:
+        elif (first := cases.setdefault(walking.text(walking.stem(path.name)), path)) != path:
             raise ValueError(f"{first} and {path} share a name, so pairing is ambiguous")
     if others:
         warnings.warn(f"{folder}: {abridged(others)} are not read as volumes", stacklevel=2)
     return cases
+
+
+def is_case(path: Path) -> bool:
+    """As against a flat image."""
+    return nifti.is_nifti(path.name) or path.is_dir()
 
 
 def parts(case: Path) -> Iterator[Path]:
@@ -51,7 +55,7 @@ def files(case: Path) -> list[Path]:
 
 def channel_name(case: Path, part: Path) -> str:
     """case7/case7_FLAIR.nii.gz and case7/flair both give flair."""
-    name, own = walking.folded(nifti.stem(part.name)), re.escape(walking.folded(case.name))
+    name, own = walking.folded(walking.stem(part.name)), re.escape(walking.folded(case.name))
     return re.sub(rf"^{own}[-_. ]+", "", name)
 
 
@@ -89,10 +93,10 @@ class Case:
         return torch.cat(channels) if channels[1:] else channels[0]
 
     def signature(self) -> bytes:
-        """Copies share it. It digests the first slice that shows anything, which is soon found."""
+        """Copies share it. It is the first slice that shows anything, which is soon found."""
         with naming(part := self.parts[0]):
             first = next((s for s in _format(part).slices(part) if (s != s.flat[0]).any()), 0)
-        return hashlib.sha256(np.asarray(first, np.float32).tobytes()).digest()
+        return np.asarray(first, np.float32).tobytes()
 
     def _in_order(self, wanted: list[str]) -> list[Path]:
         names = [channel_name(self.path, part) for part in self.parts]

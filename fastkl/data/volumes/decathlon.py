@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,16 +20,21 @@ class Description(NamedTuple):
 
 
 def described(folders: Iterable[Path]) -> Description:
-    """By the files in those folders, which must agree."""
+    """By the files in those folders, which must agree, though one may lack a class."""
     files = [file for folder in folders if (file := folder / "dataset.json").is_file()]
     found = list(map(_read, files))
-    for file, each in zip(files, found, strict=True):
-        if folded(str(each)) != folded(str(found[0])):
+    classes = dict(sorted(pair for each in found for pair in each.classes.items()))
+    for (one, its), (other, theirs) in combinations(zip(files, found, strict=True), 2):
+        marks = {
+            (value, folded(name)) for each in (its, theirs) for value, name in each.classes.items()
+        }
+        clash = any(len(set(column)) < len(marks) for column in zip(*marks, strict=True))
+        if clash or folded(str(its.modalities)) != folded(str(theirs.modalities)):
             raise ValueError(
-                f"{files[0]} has the labels {found[0].classes} in {found[0].modalities}, but "
-                f"{file} has {each.classes} in {each.modalities}. All sites must agree"
+                f"{one} has the labels {its.classes} in {its.modalities}, but {other} has "
+                f"{theirs.classes} in {theirs.modalities}. All sites must agree"
             )
-    return found[0] if found else Description({}, [])
+    return Description(classes, found[0].modalities if found else [])
 
 
 def _read(file: Path) -> Description:

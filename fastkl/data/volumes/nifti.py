@@ -11,18 +11,14 @@ import numpy as np
 
 from fastkl import extras
 from fastkl.data.volumes.grid import Grid, Header, require_size
+from fastkl.data.walking import NIFTI
 
-EXTENSIONS = ".nii.gz", ".nii"
 _MILLIMETRES = {"meter": 1000, "micron": 0.001}
 _LONGEST_HEADER = 540
 
 
 def is_nifti(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
-
-
-def stem(name: str) -> str:
-    return name[: name.lower().rindex(".nii")] if is_nifti(name) else name
+    return name.lower().endswith(NIFTI)
 
 
 def header(file: Path) -> Header:
@@ -74,7 +70,10 @@ def encoded(mask: np.ndarray, grid: Grid, like: Path, note: str) -> bytes:
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[tuple[Any, Any]]:
-    """Its fields, and its unread voxels as [X, Y, Z, C]. `nibabel.load` reads any extension whole."""
+    """Its fields, and its unread voxels as [X, Y, Z, C].
+
+    `nibabel.load` would read the header's extensions too, however long they claim to be.
+    """
     nibabel = extras.require("nibabel", "volumes")
     with open(file, "rb") as raw:
         # A browser may unpack a file and keep its name.

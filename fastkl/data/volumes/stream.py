@@ -106,7 +106,7 @@ class Patches:
         return _batch(map(self._draw, indices.tolist()))
 
     def overviews(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Voxels from all over each case, in a patch's shape. Patches would favour the foreground."""
+        """Voxels from all over each case, in a patch's shape, for statistics of the whole."""
         return _batch(map(self._overview, indices.tolist()))
 
     def _store(self, image: Tensor, mask: Tensor) -> _Stored:

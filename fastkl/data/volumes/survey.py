@@ -35,11 +35,12 @@ def reader(root: Path, used: Splits, options: LoadOptions) -> VolumeReader:
     samples, given = joined(used), options.reader
     if given is not None and not isinstance(given, VolumeReader):
         raise ValueError(f"{root} holds volumes, but the model is for flat images")
+    if options.size or options.channels:
+        raise ValueError("size and channels are not for volumes")
     stated = described(root, samples)
     named = options.modalities or stated.modalities
     modalities = given.modalities if given else named or _modalities(root / samples[0].image)
     grids = _grids(root, samples, modalities)[: len(used.get("train") or samples)]
-    _require_same_meanings(stated, modalities, options)
     found = given
     if found is None:
         spacing = options.spacing or [
@@ -48,6 +49,7 @@ def reader(root: Path, used: Splits, options: LoadOptions) -> VolumeReader:
         patch = options.patch or _patch(np.median([g.shape_at(spacing) for g in grids], 0), spacing)
         values = _mask_values(root, samples, options, list(stated.classes))
         found = VolumeReader.of(patch, spacing, modalities, options.window, values, options.ignore)
+    _require_same_meanings(stated, found, options.classes or ())
     logger.info(
         "%s is read at %s mm, in patches of %s",
         *(abridged(modalities), grid.sides(found.spacing), grid.sides(found.patch)),
@@ -82,14 +84,12 @@ def _grids(root: Path, samples: Sequence[Sample], modalities: Sequence[str]) -> 
 
 
 def _require_same_meanings(
-    stated: decathlon.Description, modalities: Sequence[str], options: LoadOptions
+    stated: decathlon.Description, reader: VolumeReader, classes: Sequence[str]
 ) -> None:
     """Other words are allowed, but the same word at another place is a mistake."""
-    values = options.reader.mask_values if options.reader else options.mask_values
-    classes = zip(values or stated.classes, options.classes or (), strict=False)
     for own, wanted in (
-        (stated.classes, dict(classes)),
-        (dict(enumerate(stated.modalities)), dict(enumerate(modalities))),
+        (stated.classes, dict(zip(map(int, reader.mask_values), classes, strict=False))),
+        (dict(enumerate(stated.modalities)), dict(enumerate(reader.modalities))),
     ):
         for number, name in wanted.items():
             places = [place for place, other in own.items() if other.casefold() == name.casefold()]
@@ -112,7 +112,8 @@ def _mask_values(
     for sample in samples:
         used[sample.site].update(set(marks_in(root / sample.mask)[1]) - {options.ignore})
     every, count = sorted(set().union(*used.values())), len(options.classes or ())
-    values = options.mask_values or [v for v in stated if v != options.ignore] or range(count)
+    values: Sequence[int | str] = [value for value in stated if value != options.ignore]
+    values = options.mask_values or (range(count) if set(values) <= set(range(count)) else values)
     if not values:
         _require_values_in_common(used)
         values = sorted({0, *every})
