@@ -12,7 +12,7 @@ _SIDE = 160
 
 
 def through_foreground(
-    image: Tensor, mask: Tensor, predicted: Tensor, spacing: tuple[float, ...]
+    spacing: tuple[float, ...], image: Tensor, mask: Tensor, predicted: Tensor
 ) -> list[tuple[Tensor, ...]]:
     """The axial, coronal and sagittal slices that have most of the mask, as radiologists view them.
 

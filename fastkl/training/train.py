@@ -196,7 +196,7 @@ def _write_samples(job: Job, folder: RunFolder, result: TrainingResult) -> None:
         predicted = job.task.predict(result.model.eval()(inputs.to(job.device)))
         sample = (as_floats(pixels).clamp(0, 1) * 255).round().byte(), masks, predicted.cpu()
         if isinstance(reader := job.sites.reader, VolumeReader):
-            shown += slices.through_foreground(*(each[0] for each in sample), reader.spacing)
+            shown += slices.through_foreground(reader.spacing, *(each[0] for each in sample))
         else:
             shown.append(sample)
     columns = map(torch.cat, zip(*shown, strict=True))

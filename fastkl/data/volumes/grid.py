@@ -53,7 +53,7 @@ class Grid:
     def shape_at(self, spacing: Sequence[float]) -> tuple[int, ...]:
         """That of the upright volume, once it is resampled."""
         own = self.upright
-        return tuple(max(1, round(side)) for side in own.shape * own.spacing / spacing)
+        return tuple(max(1, round(side)) for side in own.spacing * own.shape / spacing)
 
     def to_upright(self, values: Tensor) -> Tensor:
         return _oriented(values, self.affine, "RAS")

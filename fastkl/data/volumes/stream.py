@@ -54,7 +54,7 @@ class VolumeStream(ImageStream):
         return (self.read([int(index)]) for batch in indices for index in batch)
 
     def overviews(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        return self.take(indices).patches.overviews(torch.arange(len(indices)))
+        return Patches(self.take(indices)).overviews(torch.arange(len(indices)))
 
     def in_memory(self) -> ImageSet:
         raise ValueError("volumes differ in size, so they stay on disk")
@@ -93,9 +93,9 @@ class Patches:
     That file has no name, so it goes when the process ends, even by a crash.
     """
 
-    def __init__(self, volumes: VolumeStream) -> None:
+    def __init__(self, volumes: ImageStream) -> None:
         self._utils = extras.monai().transforms.utils
-        self._patch, self._channels = volumes.reader.patch, volumes.reader.channels
+        self._channels, self._patch = volumes.shape[0], volumes.shape[1:]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._classes = len(volumes.classes)
@@ -148,7 +148,7 @@ class Patches:
         case = self._cases[index]
         pairs = zip(case.shape, self._patch, strict=True)
         places = ((2 * np.arange(count) + 1) * side // (2 * count) for side, count in pairs)
-        return self._voxels(case)[:, *np.ix_(*places)]
+        return self._voxels(case)[np.ix_(np.arange(self._channels + 1), *places)]
 
 
 def _batch(each: Iterable[np.ndarray]) -> tuple[Tensor, Tensor]:
