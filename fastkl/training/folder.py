@@ -37,6 +37,7 @@ _AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml
 _PACKAGES = (
     *("fastkl", "torch", "triton", "numpy", "scipy", "cryptography"),
     *("torchvision", "pillow", "segmentation-models-pytorch", "timm", "pydicom", "scikit-learn"),
+    *("monai", "nibabel"),
     "imagecodecs",
 )
 

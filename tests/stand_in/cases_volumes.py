@@ -20,7 +20,8 @@ def test_a_model_trains_and_predicts_there(settings, monkeypatch, tmp_path):
     for seed, site in enumerate(["north", "south"]):
         write_cases(Path("hospitals", site), 3, seed, affine=oblique())
     geometry = {"spacing": [0.8, 0.8, 0.8], "patch": [8, 8, 8]}
-    run = train(settings | geometry, "run", "auto")
+    # The stand-in's autocast lacks PReLU, which CUDA's has.
+    run = train(settings | geometry | {"mixed_precision": False}, "run", "auto")
     site = ["--site=north"] * ("method" in settings)
     for device in ("auto", "cpu"):
         succeeds(
