@@ -12,7 +12,7 @@ from torch.profiler import record_function
 
 from fastkl import privacy
 from fastkl.federated import lazy
-from fastkl.federated.alignment import Alignment
+from fastkl.federated.alignment import Alignment, labels
 from fastkl.federated.alignment.kinds import kind_of
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.local_data import LocalData
@@ -27,7 +27,7 @@ from fastkl.federated.randomness import Draw, torch_stream
 from fastkl.federated.state import RunState
 from fastkl.nn.batchnorm import live_batchnorm
 from fastkl.nn.tensors import require_initialised
-from fastkl.privacy.secure import fits
+from fastkl.privacy.secure import SCALE, fits
 
 logger = logging.getLogger(__name__)
 
@@ -93,15 +93,18 @@ class Client:
         if (own_plan := self._state.own_plan) is None:
             require_initialised(self._state.model)
         assert own_plan is not None
-        size, kind = len(self._data), None
+        size, kind, classifies = len(self._data), None, False
         if size and isinstance(self._method, StatisticsMethod):
-            inputs = self._data.fetch([0], _CPU)[0]
+            inputs, targets = self._data.fetch([0], _CPU)
             kind = kind_of(inputs, self._state.model)
             self._channels = None if kind == "other" else inputs.shape[1]
+            if self._state.label_aware is None and kind in self._method._input_kinds:
+                classifies = labels.is_classification(self._state.model, inputs, targets)
         return {
             "size": size,
             "kind": kind,
             "channels": self._channels,
+            "classifies": classifies,
             # As the model was built: a resume in this process may have set another plan.
             "run_config": {**self._state.run_config(), "trained parameters": own_plan.trained},
             "lr_schedule": list(self._settings.lr_schedule.items()) if self._remote else [],
@@ -114,6 +117,7 @@ class Client:
         global_state: dict[str, Any],
         restored: list[Any] | None,
         aligns: bool,
+        label_aware: bool,
         spent: Charged | None,
     ) -> Charged | None:
         """Takes the server's model, and loads this client's last checkpoint up to that round."""
@@ -122,9 +126,10 @@ class Client:
         if saved is None and global_state["round"] and state.folder and not state.networked:
             raise FileNotFoundError(f"client {self._index} has no checkpoint in {state.folder}")
         state.set_sizes(sizes)
-        if not aligns:
-            self._mode.skip_statistics()
-        elif isinstance(self._method, StatisticsMethod) and len(self._data):
+        state.settle(label_aware)
+        self._method = state.method
+        self._mode.plan_statistics(aligns)
+        if aligns and isinstance(self._method, StatisticsMethod) and len(self._data):
             self._classes = self._method.count_classes(state.model, *self._data.fetch([0], _CPU))
         if restored is not None and self._remote:
             restore_plan(state.model, Plan(*restored))
@@ -177,7 +182,7 @@ class Client:
         self._mode.rehearse(self._index, self._data, self._rehearsal_batch)
         if not (training and self._kept()) and not self._mode.can_afford(self._index, training):
             return {"joins": False, "key": None}
-        self._masker = privacy.Masker() if self._settings.secure else None
+        self._masker = privacy.Masker() if self._state.needs_keys(training) else None
         key = None if self._masker is None else self._masker.public_key
         self._protocol.allow_upload(training, key)
         published = key and self._state.masking_keys.published(key, self._state.occasion)
@@ -198,6 +203,8 @@ class Client:
             return self._reply(None)
         planned = self._mode.sum_of(clients, self._channels)
         upload = self._protected(found.flatten(), planned).view(found.shape)
+        if self._state.sums_classes(previous) and upload.is_floating_point():
+            upload = (upload * SCALE).round() / SCALE  # The bits that a masked sum would give.
         self._mode.charge(self._index, training=False)
         return self._reply(upload)
 
@@ -360,7 +367,7 @@ class Client:
     def _protected(self, vector: Tensor, planned: WeightedSum) -> Tensor:
         """Weighted, clipped and noised as the privacy mode has it, and then masked."""
         vector = self._mode.protect_upload(self._index, vector, planned)
-        if self._masker is None:
+        if self._masker is None or not self._protocol.keys:
             return vector
         return self._masker.mask(vector, self._protocol.keys)
 

@@ -151,7 +151,7 @@ class Coordinator(Server):
 
     def _call_each(self, request: str, arguments: dict[int, dict[str, Any]]) -> Iterator[Any]:
         """A site whose reply makes no sense is refused, and the run goes on without it."""
-        check, failure = replies.Check(request, self._state, self._mode), None
+        check, failure = replies.Check(request, arguments, self._state, self._mode), None
         for site, reply in super()._call_each(request, arguments):
             if check.passes(site, reply):
                 yield site, reply

@@ -175,6 +175,7 @@ class Federation:
             self._mode = select_mode(state)
             distributed = launched_with_peers() if distributed is None else distributed
             self._channel = ServerChannel.open(len(datasets), distributed, timeout, transport)
+            state.simulated = not distributed and transport is None
         else:
             self._channel = self.network = self._open_network(member, len(datasets), timeout)
         self._closed = self._finished = False

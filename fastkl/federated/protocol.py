@@ -77,7 +77,14 @@ class Protocol:
         pass
 
     def _start(
-        self, run: Any, sizes: Any, global_state: Any, restored: Any, aligns: Any, spent: Any
+        self,
+        run: Any,
+        sizes: Any,
+        global_state: Any,
+        restored: Any,
+        aligns: Any,
+        label_aware: Any,
+        spent: Any,
     ) -> None:
         self._check_sizes(sizes)
         self._check_state(global_state)
@@ -87,6 +94,8 @@ class Protocol:
             raise ValueError("the method gathers no statistics")
         if not isinstance(aligns, bool) or self._aligns not in (None, aligns):
             raise ValueError("it changes whether the inputs are aligned")
+        if not isinstance(label_aware, bool) or self._state.label_aware not in (None, label_aware):
+            raise ValueError("it changes whether the alignment is label-aware")
         self._aligns, self._attempt = aligns, 0
 
     def _join(
@@ -121,7 +130,7 @@ class Protocol:
     def _statistics(self, previous: Any, clients: Any, keys: Any) -> None:
         if previous is not None:
             _check_finite("the last pass's statistics", previous)
-        self._check_sum(clients, keys)
+        self._check_sum(clients, keys, self._state.masks_statistics(previous, len(clients)))
 
     def _fit(self, statistics: Any) -> None:
         self._check_statistics_due()
@@ -130,7 +139,7 @@ class Protocol:
     def _prepare(self, mean_effective_steps: Any, clients: Any, keys: Any) -> None:
         checks.positive("the mean number of steps", mean_effective_steps)
         if not self._mode.secret_cohort:
-            self._check_sum(clients, keys)
+            self._check_sum(clients, keys, self._settings.secure)
         elif (clients, keys) != (None, None):
             raise ValueError("it names the clients of a secret cohort")
 
@@ -157,7 +166,7 @@ class Protocol:
         if self.fitted and self._state.round and not self._mode.repeats_statistics:
             raise ValueError("statistics are gathered only before the first round")
 
-    def _check_sum(self, clients: Any, keys: Any) -> None:
+    def _check_sum(self, clients: Any, keys: Any, masked: bool) -> None:
         if self._remote:
             members = set(self._state.schedule.members)
             named = {checks.integer("a client", client, 0) for client in clients}
@@ -165,9 +174,10 @@ class Protocol:
                 raise ValueError("a sum must be of distinct clients with data, and of this one")
         if len(clients) < (fewest := self._mode.fewest_clients):
             raise ValueError(f"a sum needs {fewest} clients, and this one has {len(clients)}")
-        if not self._settings.secure:
+        if not masked:
             if keys is not None:
                 raise ValueError("it has keys, but the run is not secure")
+            self.keys = []
             return
         self.keys = self._state.masking_keys.for_sum(clients, keys, self._state.occasion)
         if self.keys[clients.index(self._client)] != self._key:

@@ -17,8 +17,10 @@ from fastkl.privacy.secure import check_key
 class Check:
     """For the replies to one request. A method `_<request>` raises if a reply is malformed."""
 
-    def __init__(self, request: str, state: RunState, mode: PrivacyMode) -> None:
-        self._request, self._state, self._mode = request, state, mode
+    def __init__(
+        self, request: str, arguments: dict[int, dict[str, Any]], state: RunState, mode: PrivacyMode
+    ) -> None:
+        self._request, self._arguments, self._state, self._mode = request, arguments, state, mode
         self._shapes: list[torch.Size | None] = []
         """What an upload must be like, once that is known."""
 
@@ -34,6 +36,7 @@ class Check:
         _require(isinstance(reply, dict) and isinstance(reply["run_config"], dict))
         checks.integer("size", reply["size"], 0)
         checks.choice("kind", reply["kind"], (*get_args(InputKind), None))
+        _require(isinstance(reply["classifies"], bool))
         if reply["channels"] is not None:
             checks.integer("channels", reply["channels"])
         _require(all(len(pair) == 2 for pair in reply["lr_schedule"]))
@@ -47,7 +50,7 @@ class Check:
     def _join(self, reply: Any) -> None:
         _require(isinstance(reply, dict) and isinstance(reply["joins"], bool))
         key = reply["key"]
-        if reply["joins"] and self._state.settings.secure:
+        if reply["joins"] and self._state.needs_keys(self._arguments[self._site]["training"]):
             # Passed on, a bad key would make every other site refuse the sum.
             check_key(self._state.masking_keys.key_of(self._site, key, self._state.occasion))
 
@@ -57,7 +60,7 @@ class Check:
         upload = reply["upload"]
         if upload is not None:
             _require(isinstance(upload, Tensor))
-            if self._state.settings.secure:
+            if self._state.settings.secure or self._arguments[self._site].get("keys"):
                 _require(upload.dtype == torch.int64)
             else:
                 _require(upload.is_floating_point() and math.isfinite(upload.sum()))

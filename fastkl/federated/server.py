@@ -22,6 +22,7 @@ from fastkl.federated.modes.base import PrivacyMode
 from fastkl.federated.plan import Plan, restore_plan, resumed_plan
 from fastkl.federated.server_optimizer import OptimizerFactory
 from fastkl.federated.server_update import ServerUpdate
+from fastkl.federated.settings import described
 from fastkl.federated.state import Round, RunState
 
 logger = logging.getLogger(__name__)
@@ -78,9 +79,11 @@ class Server:
         wanted = None if saved is None else self._resume(saved)
         hellos = self._first_hellos([] if saved is None else saved["terms"]["clients' sizes"])
         self._channels = aligned_channels(state, hellos, self._default_method)
+        classified = all(hello["classifies"] for hello in hellos.values() if hello["size"])
+        state.settle(classified and self._channels is not None)
+        self._mode.plan_statistics(self._channels is not None)
         if self._channels is None:
             state.statistics = None
-            self._mode.skip_statistics()
         restored = None
         if wanted is not None and (plan := resumed_plan(built, self._first_plan, wanted)) != built:
             restore_plan(state.model, plan)
@@ -168,6 +171,7 @@ class Server:
             "global_state": state.state_dict(),
             "restored": None if restored is None else list(restored),
             "aligns": self._channels is not None,
+            "label_aware": state.label_aware,
         }
         # Release 0.1.0 kept one ledger at client level, at the server.
         requests = {
@@ -278,9 +282,11 @@ class Server:
             self._state.roster += 1
 
     def _gather_statistics(self, present: list[int]) -> bool:
-        state, method, found = self._state, self._settings.method, None
+        state, method, found = self._state, self._state.method, None
         assert isinstance(method, StatisticsMethod)
-        for _ in range(method.passes(self._settings.privacy)):
+        # A client that is alone has the pooled mix of classes, and no masks could hide it.
+        alone = state.label_aware and len(present) < 2
+        for _ in range(1 if alone else method.passes(self._settings.privacy)):
             keys = self._join(present, training=False)
             if len(keys) < self._mode.fewest_clients:
                 return False
@@ -326,6 +332,8 @@ class Server:
     ) -> tuple[Tensor | None, list[int] | None]:
         """Adds up the uploads one at a time. Returns their mean, and whose it is unless secret."""
         mode, secure, training = self._mode, self._settings.secure, request == "train"
+        if not training:
+            secure = self._state.masks_statistics(arguments["previous"], len(keys))
         channels = None if training else self._channels
         called = None if training and mode.secret_cohort else list(keys)
         arguments |= {"clients": called, "keys": list(keys.values()) if secure else None}
@@ -372,7 +380,7 @@ class Server:
 
     def _resume_config(self) -> dict[str, Any]:
         """What a resumed run must share with the saved one, besides the sizes and the optimizer."""
-        config = self._state.run_config()
+        config = self._state.run_config() | {"method": described(self._state.method)}
         del config["autocast"]
         if not self._mode.calibrated_to_rounds:
             del config["rounds"]
@@ -400,6 +408,7 @@ class Server:
         state, origin = self._state, f"the run in {self._state.folder}"
         others = "clients' sizes", "autocast"  # Earlier releases saved the second.
         terms = {name: value for name, value in saved["terms"].items() if name not in others}
+        state.settle(terms["method"].get("FedAlign", {}).get("label_aware", False))
         config = self._resume_config()
         terms.setdefault("class_weights", config["class_weights"])  # Earlier releases had none.
         # What is trained may change, and the server's optimizer is compared once it follows that.

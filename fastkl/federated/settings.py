@@ -125,7 +125,8 @@ def described(value: Any) -> Any:
             names += vars(value)
         # A run that was saved before a field was added must still be the same run.
         for field in fields(value) if is_dataclass(value) else ():
-            if field.metadata.get("added") and getattr(value, field.name) == field.default:
+            earlier = field.metadata.get("earlier", field.default)
+            if field.metadata.get("added") and getattr(value, field.name) == earlier:
                 names = [name for name in names if name != field.name]
         return {type(value).__name__: {name: described(getattr(value, name)) for name in names}}
     if isinstance(value, tuple | list):

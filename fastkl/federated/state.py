@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fastkl.federated.masking_keys import MaskingKeys, Occasion
+from fastkl.federated.methods import FedAlign
 from fastkl.federated.methods.base import Memory
 from fastkl.federated.plan import Plan, read_plan
 from fastkl.federated.schedule import Schedule
@@ -43,6 +45,10 @@ class RunState:
         self, model: nn.Module, loss: Loss, settings: Settings, folder: Path | None
     ) -> None:
         self.model, self.settings, self.folder = model, settings, folder
+        self.method = settings.method
+        """As the settings have it, until `settle` has decided what they leave open."""
+        self.simulated = False
+        """Whether the server and all the clients are in this process."""
         self.networked = False
         """Whether sites come and go, and the server may restart without them."""
         self.quorum = 1
@@ -78,6 +84,31 @@ class RunState:
         self._published: dict[str, Any] | None = None
         self._compared = False
         self._method_config = described(settings.method)
+
+    @property
+    def label_aware(self) -> bool | None:
+        """None while that is open."""
+        return self.method.label_aware if isinstance(self.method, FedAlign) else False
+
+    def settle(self, label_aware: bool) -> None:
+        """Only the first answer counts, and none does against the user's."""
+        if isinstance(self.method, FedAlign) and self.label_aware is None:
+            self.method = replace(self.method, label_aware=label_aware)
+
+    def sums_classes(self, previous: Tensor | None) -> bool:
+        """Whether the pass of statistics that follows `previous` holds a client's class shares."""
+        privacy = self.settings.privacy
+        only_pass = privacy is not None and privacy.unit == "client"
+        return bool(self.label_aware) and (previous is not None or only_pass)
+
+    def needs_keys(self, training: bool) -> bool:
+        """Whether the next sum may be masked."""
+        return self.settings.secure or bool(self.label_aware and not (training or self.simulated))
+
+    def masks_statistics(self, previous: Tensor | None, clients: int) -> bool:
+        """Class shares cross between processes only under masks, whatever `secure` says."""
+        hidden = self.sums_classes(previous) and not self.simulated and clients > 1
+        return self.settings.secure or hidden
 
     def read_model(self) -> None:
         """Once its tensors have their shapes."""

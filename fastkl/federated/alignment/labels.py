@@ -11,10 +11,29 @@ from fastkl.nn.snapshot import Snapshot
 _LEAST_LABELLED = 0.9
 _UNKNOWN = "label_aware can't tell the number of classes from the model"
 _ADVICE = "Give it as FedAlign(classes=...)"
+_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_MOST_HISTOGRAMS = 10_000
+"""A client keeps one of a kilobyte for each class and channel."""
+
+
+def is_classification(model: nn.Module, inputs: Tensor, targets: Any) -> bool:
+    """Goes by shapes and dtypes alone, which are public. Floats may be a regression's."""
+    if not isinstance(targets, Tensor) or targets.dtype not in _INTEGERS:
+        return False
+    if targets.shape[1:] not in ((), (1,)):
+        return False
+    try:
+        return 2 <= _count_logits(model, inputs) <= _MOST_HISTOGRAMS / inputs.shape[1]
+    except Exception:  # Training will say what is wrong with the model, if anything is.
+        return False
 
 
 def count_classes(model: nn.Module, inputs: Tensor) -> int:
     """By the model's output for zeros, since the largest label that a site holds is a secret."""
+    return max(2, _count_logits(model, inputs))  # One logit serves for two classes.
+
+
+def _count_logits(model: nn.Module, inputs: Tensor) -> int:
     dtype = inputs.dtype if inputs.is_floating_point() else torch.float32
     blank = torch.zeros(2, *inputs.shape[1:], dtype=dtype, device=next(model.parameters()).device)
     snapshot = Snapshot(model)
@@ -30,7 +49,7 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
     if not isinstance(outputs, Tensor) or outputs.dim() not in (1, 2):
         found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise ValueError(f"{_UNKNOWN}, whose output is {found}. {_ADVICE}")
-    return max(2, outputs[0].numel())  # One logit serves for two classes.
+    return outputs[0].numel()
 
 
 def check_form(targets: Any, classes: int | None, setting: str = "label_aware") -> None:

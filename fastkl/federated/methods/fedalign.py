@@ -39,11 +39,13 @@ class FedAlign(StatisticsMethod):
         value_range: Public bounds on the inputs. Under privacy, inputs are clamped to them when
             statistics are computed.
         label_aware: Keeps common moments for each class, and gives each client the target that its
-            own mix of classes implies, so that what its classes explain is not erased. Each target
-            must be a class's number, or a weight for each class. `target` is then that of a site
-            with the pooled mix.
-        classes: The number of classes, for `label_aware`. By default it is read from the width of
-            the model's output.
+            own mix of classes implies, so that what its classes explain is not erased. `target` is
+            then that of a site with the pooled mix. False is the paper's method. By default it is
+            on if each target is one integer, the model gives two or more logits for a sample, and
+            classes × channels is at most 10,000. True also takes a weight for each class, and
+            floats for a single logit. A resumed run goes on as it began. A subclass must ask for it.
+        classes: The number of classes, which turns `label_aware` on. By default it is read from the
+            width of the model's output.
         paper_rho: The paper's ρ: the share of the samples for statistics that is really measured.
             It takes nothing from training.
         resplit: As in the paper, every round draws the samples for statistics anew, and fits the
@@ -71,7 +73,7 @@ class FedAlign(StatisticsMethod):
     rho: float | None = None
     target: Moments | Literal["released"] | None = None
     value_range: tuple[float, float] = (0.0, 1.0)
-    label_aware: bool = field(default=False, metadata=_ADDED)
+    label_aware: bool | None = field(default=None, metadata={**_ADDED, "earlier": False})
     classes: int | None = field(default=None, metadata=_ADDED)
     paper_rho: float = field(default=1.0, metadata=_ADDED)
     resplit: bool = field(default=False, metadata=_ADDED)
@@ -84,7 +86,10 @@ class FedAlign(StatisticsMethod):
             checks.choice("target, unless it is a Moments,", self.target, ("released", None))
         if len(self.value_range) != 2 or not 0 < self._width < math.inf:
             raise ValueError(f"value_range must be a finite (low, high), not {self.value_range}")
-        checks.choice("label_aware", self.label_aware, (True, False))
+        checks.choice("label_aware", self.label_aware, (True, False, None))
+        # A subclass's hooks, and the releases that it declares, may be those of the paper's method.
+        if self.label_aware is None and (self.classes is not None or type(self) is not FedAlign):
+            object.__setattr__(self, "label_aware", self.classes is not None)
         checks.choice("resplit", self.resplit, (True, False))
         checks.fraction("paper_rho", self.paper_rho, one=True)
         if self.classes is not None:

@@ -66,8 +66,9 @@ class AccountedMode(PrivacyMode):
         with modes_of(self._state.model, plan):
             _refuse_batch_statistics(self._state.model)
 
-    def skip_statistics(self) -> None:
-        self._statistics = ()
+    def plan_statistics(self, gathered: bool) -> None:
+        declared = contract.declared_statistics(self._state.method, self._privacy)
+        self._statistics = declared if gathered else ()
 
     def statistics_in(self, memory: Memory) -> Memory:
         return {name: memory[name] for name in self._statistics if name in memory}

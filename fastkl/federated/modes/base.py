@@ -71,8 +71,8 @@ class PrivacyMode:
     def check_plan(self, plan: Plan) -> None:
         """Raises if the mode does not cover the model, in the modes in which it is to train."""
 
-    def skip_statistics(self) -> None:
-        """The method will gather none, so all of the budget is for training."""
+    def plan_statistics(self, gathered: bool) -> None:
+        """Once the method is settled. If none are gathered, all of the budget is for training."""
 
     def statistics_in(self, memory: Memory) -> Memory:
         """The part of a client's memory that has been paid for, and so must never be dropped."""

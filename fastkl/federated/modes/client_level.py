@@ -87,8 +87,8 @@ class ClientLevel(AccountedMode):
     def _clip(self, planned: WeightedSum) -> float:
         if planned.channels is None:
             return self._privacy.clip
-        assert isinstance(self._settings.method, StatisticsMethod)
-        return self._settings.method.statistics_bound(planned.channels)
+        assert isinstance(self._state.method, StatisticsMethod)
+        return self._state.method.statistics_bound(planned.channels)
 
     def _release(self, owner: Owner, training: bool) -> Release:
         calibration = self._calibration(owner)
