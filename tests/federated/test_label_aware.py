@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:with . clients")
 
 MIXES = (8, 1, 1), (1, 8, 1), (1, 2, 7), (4, 3, 3)
 SCANNERS = (1.0, 0.0), (0.7, 0.25), (0.8, 0.0), (0.9, 0.1)
-AWARE = FedAlign(2, label_aware=True)
+AWARE, PLAIN = FedAlign(2, label_aware=True), FedAlign(2, label_aware=False)
 
 
 def scene(mix, times=20, seed=0):
@@ -48,7 +48,7 @@ def aligned(method, datasets=None, **options):
 
 def test_the_scanners_are_undone_and_the_classes_are_kept():
     assert disagreement(aligned(AWARE, sites(100))) < 0.02
-    assert disagreement(aligned(FedAlign(2))) > 0.2
+    assert disagreement(aligned(PLAIN)) > 0.2
 
 
 def test_four_moments_undo_a_gamma_too():
@@ -65,7 +65,7 @@ def test_with_one_mix_of_classes_it_is_plain_fedalign():
         TensorDataset(gain * scene((3, 2, 1), seed=k)[0] + offset, scene((3, 2, 1))[1])
         for k, (gain, offset) in enumerate(SCANNERS)
     ]
-    torch.testing.assert_close(weights(aligned(AWARE, data)), weights(aligned(FedAlign(2), data)))
+    torch.testing.assert_close(weights(aligned(AWARE, data)), weights(aligned(PLAIN, data)))
 
 
 @pytest.mark.parametrize("public", [None, Moments(0, 1, 0, 2)])
@@ -102,7 +102,7 @@ def test_two_noised_histograms_are_all_that_it_releases(unit, secure):
 def test_one_pass_serves_at_client_level():
     """Nearly without noise, which takes thousands of sites."""
     run = aligned(AWARE, privacy=PaperPrivacy(1e4, 1e-5, seed=0))
-    assert disagreement(run) < 0.6 * disagreement(aligned(FedAlign(2)))
+    assert disagreement(run) < 0.6 * disagreement(aligned(PLAIN))
     assert run.target.mean.tolist() == pytest.approx([0.51, 0.51], abs=0.02)
 
 
@@ -207,7 +207,7 @@ def test_a_resumed_run_equals_an_unbroken_one(method, tmp_path):
     resumed = trained(method, folder=tmp_path, rounds=2)
     assert torch.equal(weights(resumed), weights(trained(method, rounds=2)))
     with pytest.raises(ValueError, match="method"):
-        federation(FedAlign(2), folder=tmp_path, rounds=2)
+        federation(PLAIN, folder=tmp_path, rounds=2)
 
 
 class Watched(TensorDataset):
@@ -259,7 +259,7 @@ def test_a_new_split_is_refused_where_statistics_are_paid_for_once(unit):
         {"paper_rho": 0},
         {"paper_rho": 1.5},
         {"resplit": True},
-        {"classes": 3},
+        {"classes": 3, "label_aware": False},
         {"label_aware": "no"},
     ],
 )

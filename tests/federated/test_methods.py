@@ -87,7 +87,8 @@ def test_fedrdn_trains_on_every_clients_pair_and_tests_on_its_own():
 
 
 def test_fedalign_aligns_every_client_to_the_weighted_mean():
-    run, sources = trained(), [dataset(k, n).tensors[0] for k, n in enumerate(SIZES)]
+    run = trained(federated.FedAlign(label_aware=False))
+    sources = [dataset(k, n).tensors[0] for k, n in enumerate(SIZES)]
     target = Moments.average(map(Moments.of, sources), SIZES)
     torch.testing.assert_close(run.target.stacked(), target.stacked())
     for client, source in enumerate(sources):

@@ -66,6 +66,7 @@ def assert_all_end_with(expected, *parties):
         (FedAlign(order=2), PRIVATE),
         (FedSGD(1), {**PRIVATE, "class_weights": Balanced(3)}),
         ("FedProx", {"secure": False}),
+        (FedAlign(order=2), {"secure": False}),
     ],
 )
 def test_it_equals_the_simulation(method, options, tmp_path):

@@ -198,12 +198,13 @@ def test_a_client_level_audit_stays_under_the_claim_until_the_noise_is_cut(secur
     [
         (federated.FedAlign(), Privacy("record", 3, 1e-5), 2),
         (
-            federated.FedAlign(rho=0.3, target=Moments(0.5, 0.1, 0, 2)),
+            federated.FedAlign(rho=0.3, target=Moments(0.5, 0.1, 0, 2), label_aware=False),
             Privacy("record", 3, 1e-5),
             1,
         ),
-        (federated.FedAlign(), Privacy("client", 3, 1e-5), 0),
-        (federated.FedAlign(target="released"), Privacy("client", 3, 1e-5), 1),
+        (federated.FedAlign(), Privacy("client", 3, 1e-5), 1),
+        (federated.FedAlign(label_aware=False), Privacy("client", 3, 1e-5), 0),
+        (federated.FedAlign(target="released", label_aware=False), Privacy("client", 3, 1e-5), 1),
         (federated.FedAlign(), PaperPrivacy(3, 1e-5), 4),
         (federated.SCAFFOLD(), Privacy("record", 3, 1e-5), 0),
     ],
@@ -225,8 +226,10 @@ def test_every_release_is_counted_once_and_no_loss_is_sent(
 
 
 def test_at_record_level_the_alignment_comes_from_the_noised_histogram_alone():
-    data = dataset(0, 4000)
-    run = trained(datasets=[data], privacy=Privacy("record", 1, 1e-5), rounds=1, batch_size=4000)
+    data, plain = dataset(0, 4000), federated.FedAlign(label_aware=False)
+    run = trained(
+        plain, datasets=[data], privacy=Privacy("record", 1, 1e-5), rounds=1, batch_size=4000
+    )
     noised = run._clients[0]._memory["histogram"]
     error = noised - release.HISTOGRAM.mean(data, (0, 1), 4000)
     assert 0.4 < error.std() / (privacy.calibrate(0.35, 2, 1e-5) * math.sqrt(2) / 4000) < 1.8

@@ -22,6 +22,8 @@ _DENSITY_SPREAD, _OFFSET_SPREAD = 0.3, 0.25
 """How much classes are expected to differ. What noise would drown is shrunk to no difference."""
 _GAIN = 1 / _OFFSET_SPREAD
 _BLANK_ROWS = 16
+_DRAWS, _DOUBT = 64, 8.0
+"""A map is dropped if its mean squared move is under so many times what noise alone would give."""
 
 
 class ClassTargets(NamedTuple):
@@ -125,8 +127,7 @@ class SiteClasses(NamedTuple):
         """From the two released histograms alone, which have the same noise."""
         channels, nodes = histogram.shape
         joint = by_class.view(channels, -1, nodes).transpose(0, 1)
-        # Only by their noise do the classes' histograms not add up to the other.
-        noise = (joint.sum(0) - histogram).square().mean() / (len(joint) + 1)
+        noise = _noise(histogram, by_class)
         points, masses = release.distribution_from(histogram, (-1, 1))
         shares = _denoised_shares(joint.sum(2).mean(1), noise * nodes / channels)
         expected = shares[:, None, None] * masses
@@ -175,6 +176,32 @@ def from_bounded_sums(pooled: Moments, mean: Tensor) -> ClassTargets:
     factor = shares / (shares.square() + noise).clamp(min=1e-300) / _GAIN
     offsets = found.view(classes, 2, channels) * factor[:, None, None]
     return ClassTargets.centred(pooled, torch.cat([offsets, torch.zeros_like(offsets)], 1), shares)
+
+
+def shrink(
+    alignment: Alignment, histogram: Tensor, by_class: Tensor, value_range: release.Range
+) -> None:
+    """Draws a map towards the identity, as far as the noise in its histogram could explain it.
+
+    Sites whose images are alike would otherwise be made to differ.
+    """
+    points, masses = release.distribution_from(histogram, value_range)
+    moved = (masses * (alignment(points[None])[0] - points).square()).sum()
+    # Not a secret: these draws only simulate the noise, to see how far it moves a map.
+    draws = torch.randn(_DRAWS, *histogram.shape, generator=torch.Generator().manual_seed(0))
+    again = histogram + _noise(histogram, by_class).sqrt() * draws
+    found = Moments.of_distribution(*release.distribution_from(again.flatten(0, 1), value_range))
+    by_noise = torch.stack([found.mean, found.variance.sqrt()]).view(2, _DRAWS, -1).var(1).sum()
+    kept = 1 - (_DOUBT * by_noise / moved.clamp(min=1e-300)).clamp(max=1).square()
+    places = torch.arange(alignment.knots.shape[1])
+    identity = alignment.start[:, None] + alignment.width[:, None] * places
+    alignment.knots.copy_(identity.lerp(alignment.knots, float(kept)))
+
+
+def _noise(histogram: Tensor, by_class: Tensor) -> Tensor:
+    """Its variance. Only by their noise do the classes' histograms not add up to the other."""
+    joint = by_class.view(len(histogram), -1, histogram.shape[1])
+    return (joint.sum(1) - histogram).square().mean() / (joint.shape[1] + 1)
 
 
 def _denoised_shares(noised: Tensor, noise: Tensor) -> Tensor:

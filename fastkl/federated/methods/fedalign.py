@@ -43,7 +43,7 @@ class FedAlign(StatisticsMethod):
             then that of a site with the pooled mix. False is the paper's method. By default it is
             on if each target is one integer, the model gives two or more logits for a sample, and
             classes × channels is at most 10,000. True also takes a weight for each class, and
-            floats for a single logit. A resumed run goes on as it began. A subclass must ask for it.
+            floats for a single logit. A resumed run goes on as it began, and a subclass must ask.
         classes: The number of classes, which turns `label_aware` on. By default it is read from the
             width of the model's output.
         paper_rho: The paper's ρ: the share of the samples for statistics that is really measured.
@@ -235,6 +235,9 @@ class FedAlign(StatisticsMethod):
         if _hides_clients(privacy):
             target = Moments(target.mean, target.variance, pooled.skewness, pooled.kurtosis)
         alignment = self._map_to(context, target)
+        noised = privacy is not None and not _hides_clients(privacy)
+        if noised and not isinstance(self.target, Moments):
+            by_class.shrink(alignment, *self._histograms(context), self.value_range)
         alignment.target_moments.copy_(pooled.stacked())
         return alignment
 
@@ -286,11 +289,15 @@ class FedAlign(StatisticsMethod):
             if "classes" not in context.scratch:
                 context.scratch["classes"] = SiteClasses.measured(context.images, context.classes)
             return context.scratch["classes"]
+        sites = sum(size > 0 for size in context.sizes)
+        return SiteClasses.noised(*self._histograms(context), sites)
+
+    def _histograms(self, context: StatsContext) -> tuple[Tensor, Tensor]:
+        """Of all the client's values, and by class."""
         statistic = release.CLASS_HISTOGRAM._replace(classes=context.classes)
-        return SiteClasses.noised(
+        return (
             context.bounded_mean(release.HISTOGRAM, self.value_range),
             context.bounded_mean(statistic, self.value_range),
-            sum(size > 0 for size in context.sizes),
         )
 
     @property

@@ -25,7 +25,7 @@ from fastkl.privacy.accountant import Release
 from fastkl.privacy.ledger_file import as_counts
 
 STATISTICS_SHARE = 0.35
-"""Statistics get the noise with which they alone would spend this share of ε."""
+"""Statistics get the noise with which they alone would spend at most this share of ε."""
 _FORMAT_1_SHARE = 0.1
 _SAME_NOISE = 0.02
 """By how much two versions of the accountant may differ on one calibration."""
@@ -102,13 +102,13 @@ class AccountedMode(PrivacyMode):
         ledger, told = self._ledgers[client], as_counts(earlier)
         if told <= (own := as_counts(self._charged(client))):
             return
-        kinds = [each for each in self._calibration(client) if each is not None]
+        kinds = [each for each in self._calibrated(client, told) if each is not None]
         if not all(each in own or _nearest(each, kinds) for each in told):
             raise ValueError("it reports a release that these settings would never make")
         if not self._within_limit(own | told):
             raise ValueError("it reports more releases than these settings allow")
         ledger.load_state_dict({**ledger.state_dict(), "charged": earlier})
-        del self._calibrations[client]
+        self._calibrations.pop(client, None)
 
     def report_spent(self, client: int) -> Charged | None:
         return self._charged(client)
@@ -136,27 +136,38 @@ class AccountedMode(PrivacyMode):
         """How many releases the owner's training makes in the whole run, and at what rate."""
         raise NotImplementedError
 
+    def _statistics_epsilon(self, owner: Owner, most: float) -> float:
+        """What the owner's statistics would spend alone."""
+        return most
+
     def _calibration(self, owner: Owner) -> Calibration:
-        """The noise that spends ε. Once the ledger holds a kind of release, its noise stays."""
         if owner not in self._calibrations:
-            privacy, saved = self._privacy, list(as_counts(self._charged(owner)))
-            assert isinstance(privacy, Privacy)
-            statistics = None
-            others: tuple[tuple[Release, int], ...] = ()
-            if declared := len(self._statistics):
-                share = _FORMAT_1_SHARE if self._format_1 else STATISTICS_SHARE
-                fresh = Release(
-                    accountant.calibrate(share * privacy.epsilon, declared, privacy.delta)
-                )
-                statistics = _nearest(fresh, saved) or fresh
-                others = ((statistics, declared),)
-            count, rate = self._planned(owner)
-            kept = [each for each in saved if each != statistics and each.sampling_rate == rate]
-            training = max(kept, default=None) or Release(
-                _calibrate(privacy.epsilon, count, privacy.delta, rate, others), rate
-            )
-            self._calibrations[owner] = Calibration(statistics, training)
+            self._calibrations[owner] = self._calibrated(owner)
         return self._calibrations[owner]
+
+    def _calibrated(self, owner: Owner, told: Iterable[Release] = ()) -> Calibration:
+        """The noise that spends ε. Once the ledger holds a kind of release, its noise stays."""
+        privacy, saved = self._privacy, list(as_counts(self._charged(owner)))
+        assert isinstance(privacy, Privacy)
+        statistics = None
+        others: tuple[tuple[Release, int], ...] = ()
+        if declared := len(self._statistics):
+            most = privacy.epsilon * (_FORMAT_1_SHARE if self._format_1 else STATISTICS_SHARE)
+            fresh, earlier = (
+                Release(accountant.calibrate(epsilon, declared, privacy.delta))
+                for epsilon in (self._statistics_epsilon(owner, most), most)
+            )
+            # A run that began under release 0.2.0 has spent the most.
+            if not _nearest(fresh, known := [*saved, *told]) and _nearest(earlier, known):
+                fresh = earlier
+            statistics = _nearest(fresh, saved) or fresh
+            others = ((statistics, declared),)
+        count, rate = self._planned(owner)
+        kept = [each for each in saved if each != statistics and each.sampling_rate == rate]
+        training = max(kept, default=None) or Release(
+            _calibrate(privacy.epsilon, count, privacy.delta, rate, others), rate
+        )
+        return Calibration(statistics, training)
 
     def _open_ledger(self, owner: Owner, checkpoints: RoundCheckpoints, must_exist: bool) -> None:
         if owner not in self._ledgers:

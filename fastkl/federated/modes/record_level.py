@@ -32,6 +32,8 @@ from fastkl.federated.trainer import Trainer
 
 _GRADIENT_ELEMENTS = 1 << 26
 """How many elements of per-sample gradients are held at a time."""
+_ENOUGH_FOR_STATISTICS = 2500
+"""ε times the units that are measured. More would sharpen a map little, and noise each step."""
 
 
 class RecordLevel(AccountedMode):
@@ -183,6 +185,10 @@ class RecordLevel(AccountedMode):
 
     def _steps(self, client: int) -> int:
         return self._state.schedule.steps(self._state.round, client)
+
+    def _statistics_epsilon(self, owner: Owner, most: float) -> float:
+        measured = self._state.schedule.part_sizes(int(owner))[0]
+        return min(most, _ENOUGH_FOR_STATISTICS / measured)
 
     def _planned(self, owner: Owner) -> tuple[int, float]:
         client, schedule, method = int(owner), self._state.schedule, self._settings.method
