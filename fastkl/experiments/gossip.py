@@ -1,6 +1,7 @@
 """The experiments of KL-barycentric gossip. Published figures are from summaries of the paper.
 
 The authors' code is at https://github.com/x-lu/Beyond-euclidean-gossip. We have not read it.
+docs/papers.md lists what the supplement leaves open, and why we chose as we did.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,14 +20,16 @@ _CIFAR: dict[str, RunSettings] = {
     "small": {"size": 16, "batch_size": 128, "epochs": 2, "evaluations": 5},
     "paper": {
         "model": "resnet50", "batch_size": 128, "epochs": 250, "weight_decay": 5e-4,
-        "evaluations": 50,
+        "mixed_precision": False, "evaluations": 50,
     },
 }  # fmt: skip
 _KVASIR: dict[str, RunSettings] = {
     "smoke": {"model": "small-unet", "size": 16, "samples": 32, "batch_size": 16, "epochs": 1},
     "small": {"model": "small-unet", "size": 32, "batch_size": 32, "epochs": 15},
-    "paper": {"size": 256, "batch_size": 16, "epochs": 100, "evaluations": 20},
-}
+    "paper": {
+        "size": 256, "batch_size": 16, "epochs": 100, "mixed_precision": False, "evaluations": 20,
+    },
+}  # fmt: skip
 
 # In the order of _METHODS, then centralized. The paper gives none for EuclideanAdam or
 # CorrectedAdam, which take KLAdam's.
@@ -74,15 +77,14 @@ def _row(
         base = {"data": "kvasir-seg", "weight_decay": 1e-4, **_KVASIR[scale]}
     *rates, pooled_rate = _PAPER_LR[base["data"]] if scale == "paper" else _SMALL_LR[tuned_on]
     per_client = base["batch_size"] // setting.get("clients", 8)
-    cells = [
-        Cell(
-            label,
-            method,
-            {**base, **setting, "method": method, "lr": lr, "batch_size": per_client},
-            published.get(method, {}),
-        )
+    shared = {**base, **setting, "batch_size": per_client, "equal_sizes": tuned_on != "kvasir"}
+    runs = {
+        method: shared | {"method": method, "lr": lr}
         for method, lr in zip(_METHODS, rates, strict=True)
-    ]
+    }
+    if "graph" not in setting:  # On a ring, push-sum's weights stay 1.
+        runs["SGP"] = runs["GossipSGD"]
+    cells = [Cell(label, method, run, published.get(method, {})) for method, run in runs.items()]
     pooled = {**base, "method": _CENTRALIZED, "lr": pooled_rate}
     if "jpeg_clients" in setting:
         pooled |= setting
@@ -182,6 +184,8 @@ def costs(scale: str) -> Experiment:
     # Runs of its own, so that no time comes from one that had other jobs beside it.
     own = {"evaluations": 1} | ({"epochs": 1} if scale == "paper" else {})
     cells = _row("α = 0.01", scale, "8-ring", published, alpha=0.01, **own)[:-1]
+    # SGP gets its own too: its results on a ring are GossipSGD's, but its costs need not be.
+    cells = [cell._replace(settings=cell.settings | {"method": cell.column}) for cell in cells]
     return Experiment("The cost of a round, per client", cells, 1, metrics)
 
 

@@ -1,56 +1,58 @@
-"""Plans the runs of the papers' experiments, and estimates their time."""
+"""Plans the runs of the papers' experiments."""
 
-import contextlib
 import json
-import math
-import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from fastkl import experiments
-from fastkl.experiments import runner
-from fastkl.experiments.runner import Runs
+from fastkl.experiments import estimate, runner
+from fastkl.experiments.runner import Entry, Runs
 from fastkl.storage import files
 from fastkl.training import sites
 from fastkl.training.config import EXECUTION_SETTINGS, known
 from fastkl.training.folder import RunFolder
-from fastkl.training.job import Job
 
 FORMAT_VERSION = 1
-_OVERHEAD = 1.3
-"""A whole run against its forward and backward passes."""
-_PER_SAMPLE_GRADIENTS = 3
+_TYPED = str.maketrans(
+    {"α": "alpha", "β": "beta", "δ": "delta", "ε": "epsilon", "ρ": "rho", " ": None}
+)
 
 
 class ExperimentPlan(NamedTuple):
-    """The runs that some experiments need, by folder."""
+    """The runs that are asked for, by folder."""
 
     runs: Runs
     tables: dict[Path, dict[str, Any]]
-    """For the report: which runs fill each cell of an experiment."""
+    """For the report: which runs fill each cell of an experiment, whether asked for or not."""
 
     def save(self) -> None:
         for file, table in self.tables.items():
             files.write(file, json.dumps(table, indent=1).encode())
 
-    def runs_of(self, methods: Collection[str]) -> Runs:
-        """The runs of those methods, or all if none is given."""
-        planned = dict.fromkeys(config.method for config in self.runs.values())
-        wanted = [known(method, planned) for method in methods] or planned
-        return {path: config for path, config in self.runs.items() if config.method in wanted}
+    def status(self, jobs: int) -> str:
+        """How many are finished, and what the rest will take."""
+        todo = runner.unfinished(self.runs)
+        finished = f"{len(self.runs) - len(todo)} of {len(self.runs)} runs are finished."
+        return f"{finished} {estimate.described(todo.values(), jobs)}" if todo else finished
 
 
-def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]) -> ExperimentPlan:
-    """Every run that the experiments need."""
+def plan(
+    names: Sequence[str],
+    scale: str,
+    out: Path,
+    changes: Mapping[str, Any],
+    rows: Collection[str] = (),
+    methods: Collection[str] = (),
+    seeds: int | None = None,
+) -> ExperimentPlan:
+    """The experiments' runs, or only those of some rows, some methods and the first seeds."""
     altered = {name: value for name, value in changes.items() if name not in EXECUTION_SETTINGS}
-    runs: Runs = {}
+    every: list[Entry] = []
     tables = {}
     for name, experiment in experiments.select(names, scale).items():
-        entries = runner.entries(experiment, out / scale, changes)
-        runs |= runner.runs_of(entries)
+        experiment = experiment._replace(seeds=max(experiment.seeds, seeds or 1))
+        every += (entries := runner.entries(experiment, out / scale, changes))
         cells = [
             {
                 "row": cell.row,
@@ -66,54 +68,29 @@ def plan(names: Sequence[str], scale: str, out: Path, changes: Mapping[str, Any]
             **{key: getattr(experiment, key) for key in ("title", "seeds", "metrics", "trimmed")},
             **{"name": name, "scale": scale, "changes": altered, "cells": cells},
         }
-    return ExperimentPlan(runs, tables)
+    runs = runner.runs_of(_chosen(every, rows, methods))
+    first = {path: config for path, config in runs.items() if not seeds or config.seed < seeds}
+    return ExperimentPlan(first, tables)
 
 
-def require_same_data(runs: Runs) -> None:
-    """A finished run is skipped, so it must be one on the images that are there now."""
+def _chosen(entries: list[Entry], rows: Collection[str], methods: Collection[str]) -> list[Entry]:
+    """A method may also be a column's name. Greek letters may be spelt out, and spaces left out."""
+    for wanted, names_of in (
+        (rows, lambda cell: [cell.row]),
+        (methods, lambda cell: [cell.settings["method"], cell.column]),
+    ):
+        typed = [[name.translate(_TYPED) for name in names_of(entry.cell)] for entry in entries]
+        offered = dict.fromkeys(name for own in typed for name in own)
+        if asked := {known(name.translate(_TYPED), offered) for name in wanted}:
+            entries = [entry for entry, own in zip(entries, typed, strict=True) if asked & set(own)]
+    return entries
+
+
+def require_data(runs: Runs) -> None:
+    """Downloads it before the jobs can race to. A run that is skipped must be on this data."""
     found: dict[tuple[Any, ...], str] = {}
     for path, config in runs.items():
+        if (key := (config.data, config.root, config.samples, config.validation)) not in found:
+            found[key] = sites.fingerprint_of(config)
         if (folder := RunFolder(path)).finished:
-            if (key := (config.data, config.root, config.samples, config.validation)) not in found:
-                found[key] = sites.fingerprint_of(config)
             folder.require_data(config.root, None, found[key])
-
-
-def estimate(runs: Runs, jobs: int) -> float:
-    """Seconds, roughly: from a few uncompiled passes of each kind of model and batch."""
-    per_epoch: dict[tuple[Any, ...], float] = {}
-    total = 0.0
-    for config in runs.values():
-        kind = config.data, config.size, config.samples, config.model, config.batch
-        if kind not in per_epoch:
-            with _threads_for(jobs):
-                per_epoch[kind] = _epoch_seconds(Job.of(config))
-        epochs = config.rounds * config.passes_per_round if config.federated else config.epochs
-        per_sample = config.privacy in ("record", "patient")
-        total += per_epoch[kind] * epochs * (_PER_SAMPLE_GRADIENTS if per_sample else 1)
-    return _OVERHEAD * total / jobs
-
-
-def _epoch_seconds(job: Job) -> float:
-    images, size = len(job.sites.groups), job.config.batch
-    batch = job.sites.read(torch.arange(size) % images)
-    inputs, targets = job.preprocess(*(each.to(job.device) for each in batch))
-    fastest = math.inf
-    for _ in range(3):
-        start = time.perf_counter()
-        with torch.autocast(job.device.type, job.autocast, enabled=job.autocast is not None):
-            loss = job.task.loss(job.model(inputs), targets)
-        loss.backward()
-        loss.item()
-        fastest = min(fastest, time.perf_counter() - start)
-    return fastest * images / size
-
-
-@contextlib.contextmanager
-def _threads_for(jobs: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(runner.threads_each(jobs))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -1,16 +1,15 @@
 import csv
+import itertools
 import json
+import re
 import statistics
 from html.parser import HTMLParser
 
 import pytest
-import torch
 
 from fastkl import experiments
-from fastkl.experiments import fedalign, gossip, reproduce
+from fastkl.experiments import estimate, gossip, reproduce
 from fastkl.report import results
-from fastkl.training import networks
-from fastkl.training.task import BinarySegmentation, Classification
 from tests.data.formats import write_classes
 from tests.training.command import fails, fastkl, succeeds
 
@@ -36,8 +35,7 @@ def lines(folder):
 
 @pytest.mark.parametrize("name", experiments.BY_NAME)
 def test_every_recipe_at_smoke_scale(name, standard_data, tmp_path, monkeypatch):
-    # Most of the time would go on ten clients' alignments, and on the AUC of a hundred classes.
-    monkeypatch.setitem(fedalign._SCALES["smoke"], "clients", 3)
+    # Most of the time would go on the AUC of a hundred classes.
     if name != "costs":
         monkeypatch.setitem(gossip._CIFAR["smoke"], "data", "cifar10")
     command = "reproduce", name, "--scale=smoke", "--root", standard_data, "--out", tmp_path
@@ -66,10 +64,49 @@ def test_every_recipe_at_smoke_scale(name, standard_data, tmp_path, monkeypatch)
         ]
 
 
-def test_an_estimate_writes_nothing(standard_data, tmp_path):
-    places = "--root", standard_data, "--out", tmp_path
-    assert "roughly" in succeeds("reproduce", "graphs", "--scale=smoke", "--estimate", *places)
+def test_an_estimate_needs_no_data_and_writes_nothing(tmp_path):
+    places = "--root", tmp_path, "--out", tmp_path, "--device=cpu"
+    said = succeeds("reproduce", "graphs", "kvasir", "--scale=smoke", "--estimate", *places)
+    assert re.search(r"roughly .* on this CPU with \d+ threads? .* [\d.]+ GB", said)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_row_a_method_and_seeds_pick_one_cell_and_leave_the_table_whole(tmp_path):
+    def chosen(name, rows, methods, seeds):
+        return reproduce.plan([name], "paper", tmp_path, {}, rows, methods, seeds)
+
+    for row in "alpha=0.01", "α = 0.01":
+        plan = chosen("label-skew", [row], ["KLAdam"], 1)
+        assert [(c.method, c.alpha, c.seed) for c in plan.runs.values()] == [("KLAdam", 0.01, 0)]
+        assert plan.tables == chosen("label-skew", (), (), None).tables
+    runs = chosen("fedalign", ["MNIST,beta=0.1"], ["FedAlign as published"], 7).runs.values()
+    assert [(c.label_aware, c.seed) for c in runs] == [(False, seed) for seed in range(7)]
+    assert "All: alpha=1, alpha=0.1, alpha=0.01" in fails("reproduce", "label-skew", "--row=0.01")
+
+
+def test_sgp_on_a_ring_takes_gossip_sgds_runs(tmp_path):
+    def methods(name):
+        runs = reproduce.plan([name], "paper", tmp_path, {}, methods=["SGP"]).runs
+        return {config.method for config in runs.values()}
+
+    assert methods("label-skew") == methods("kvasir") == {"GossipSGD"}
+    assert methods("graphs") == methods("costs") == {"SGP"}
+
+
+def test_fedaligns_tables_have_the_supplements_set_up(tmp_path):
+    runs = reproduce.plan(["fedalign", "moments", "rho"], "paper", tmp_path, {}).runs.values()
+    assert {
+        (c.client_count, c.participation, c.local_epochs, c.batch, c.lr, c.delay, c.alpha)
+        for c in runs
+    } == {(10, 1, 1, 10, 0.01, 0.1, 0.5)}
+    assert {(c.model, c.data, c.noise) for c in runs if not c.site_shift} == set(
+        itertools.product(("dropout-cnn", "resnet50"), ("cifar10", "mnist"), (0.05, 0.1))
+    )
+    assert {c.paper_rho for c in runs if c.resplit and not c.label_aware} == {0.1, 0.5, 1}
+    runs = reproduce.plan(["paper-setup"], "small", tmp_path, {}).runs.values()
+    assert {(c.samples, c.size, c.privacy) for c in runs} == {
+        (None, None, privacy) for privacy in ("none", "record", "paper")
+    }
 
 
 def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(tmp_path):
@@ -86,6 +123,8 @@ def test_the_paper_scale_has_the_published_settings_and_is_reported_as_not_run(t
         ("cifar100", "resnet50", 8, 16, 1, 5e-4, 0.01),
         ("kvasir-seg", None, 8, 2, 100, 1e-4, 0.005),
     }
+    assert not any(c.mixed_precision for c in plan.runs.values() if c.lr)
+    assert all(c.equal_sizes for c in plan.runs.values() if c.imbalance != 1)
     pooled = {(c.data, c.batch) for c in plan.runs.values() if c.method == "CentralizedSGD"}
     assert pooled == {("cifar100", 128), ("kvasir-seg", 16)}
     skews = [
@@ -137,7 +176,7 @@ def test_the_best_and_worst_of_five_are_dropped_and_reversals_found(tmp_path):
     plan = reproduce.plan(["fedalign"], "small", tmp_path, {})
     plan.save()
     for path, config in plan.runs.items():
-        values = scores.get(config.method, [])
+        values = [] if config.label_aware else scores.get(config.method, [])
         if (config.data, config.noise) == ("cifar10", 0.05) and config.seed < len(values):
             path.mkdir(parents=True)
             (path / "run.json").write_text('{"format": 1}')
@@ -146,7 +185,7 @@ def test_the_best_and_worst_of_five_are_dropped_and_reversals_found(tmp_path):
     assert table.cells[row, "FedAvg"].figure("accuracy") == (52, statistics.stdev([50, 52, 54]), 5)
     assert table.orderings(row, "accuracy") == (
         3,
-        [("FedAlign", "FedNova"), ("FedAlign", "FedAvg")],
+        [("FedAlign as published", "FedNova"), ("FedAlign as published", "FedAvg")],
     )
 
 
@@ -178,35 +217,9 @@ def test_mistakes_get_a_message(tmp_path):
     )
 
 
-def activation_bytes(model, shape):
-    """What one more sample makes autograd keep, in float32."""
-
-    def kept(count):
-        storages = {}
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            model(torch.zeros(count, *shape))
-        return sum(storage.nbytes() for storage in storages.values())
-
-    return kept(2) - kept(1)
-
-
-@pytest.mark.parametrize(
-    ("name", "shape", "task"),
-    [
-        ("16-clients", (3, 32, 32), Classification(tuple(map(str, range(100))))),
-        ("kvasir", (3, 256, 256), BinarySegmentation()),
-    ],
-)
-def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, shape, task, tmp_path):
-    config = next(iter(reproduce.plan([name], "paper", tmp_path, {}).runs.values()))
-    model = networks.build(config.model or "unet", shape, task, 0)
-    # CorrectedAdam holds the most: weights, gradient, four state vectors and four of messages.
-    vectors = 10 * config.client_count + 10
-    held = vectors * sum(param.nbytes for param in model.parameters())
+@pytest.mark.parametrize(("name", "weights"), [("16-clients", 95e6), ("kvasir", 98e6)])
+def test_the_largest_paper_scale_runs_add_up_to_under_24_gb(name, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(estimate._Network, "_pass", lambda *_: 1)
     # Compiled, all the clients' passes run at once.
-    assert held + config.client_count * config.batch * activation_bytes(model, shape) < 22e9
+    config = next(iter(reproduce.plan([name], "paper", tmp_path, {"compile": True}).runs.values()))
+    assert 10 * config.client_count * weights < estimate.costs([config])[0].bytes < 23e9
