@@ -95,12 +95,14 @@ def accuracy(steps: int, datasets: Collection[str], methods: Collection[str]) ->
 
 
 def calibration(steps: int) -> list[Experiment]:
-    """KLAdam with a prior, at its best rate on the accuracy study's ring."""
+    """KLAdam at its best rate, with and without skew."""
     tables = []
-    for data, lr in {"cifar100": 0.014, "fashion-mnist": 0.01}.items():
-        own = {"data": data, "model": _SHALLOW_MODELS[data], "lr": lr, "measure": "calibration"}
-        settings = _settings("KLAdam", MAIN_SCENARIO, steps, prior_precision=1.0, **own)
-        tables.append(_study(data, [Cell(MAIN_SCENARIO, "KLAdam", settings)], 3))
+    for data, lr in {"digits": 0.03, "cifar100": 0.014, "fashion-mnist": 0.01}.items():
+        model = _SHALLOW_MODELS.get(data, "mlp")
+        for scenario in "IID", MAIN_SCENARIO:
+            own = {"data": data, "model": model, "lr": lr, "measure": "calibration"}
+            cell = Cell(scenario, "KLAdam", _settings("KLAdam", scenario, steps, **own))
+            tables.append(_study(f"{data}, {scenario}", [cell], 3))
     return tables
 
 
@@ -132,6 +134,29 @@ def deep(steps: int, seeds: int, methods: Collection[str]) -> Experiment:
             tuned_on = settings(REFERENCE, POOLED) if method in RELAYED else own
             cells.append(Cell(scenario, method, own, tuned_on=tuned_on, least_seeds=least))
     return _study("deep", cells, seeds)
+
+
+PAPER_STEPS = 98_000
+"""250 epochs of CIFAR-100 in batches of 128."""
+TUNING_STEPS = PAPER_STEPS // 32
+_LONG_FIRST_LR = {
+    REFERENCE: 0.002, "CorrectedAdam": 0.001, "KLAdam": 0.004, "EuclideanAdam": 0.004, "QGM": 0.025,
+}  # fmt: skip
+
+
+def long(lengths: Collection[int], methods: Collection[str]) -> Experiment:
+    """The deep study's gossip at several lengths, each a row. Rates are tuned on the shortest."""
+
+    def settings(method: str, steps: int) -> RunSettings:
+        scenario = POOLED if method == REFERENCE else MAIN_SCENARIO
+        return _settings(method, scenario, steps, lr=_LONG_FIRST_LR[method], **_DEEP)
+
+    cells = [
+        Cell(f"{steps:,}", method, settings(method, steps), tuned_on=settings(method, min(lengths)))
+        for steps in sorted(set(lengths))
+        for method in _chosen("method", methods, _LONG_FIRST_LR)
+    ]
+    return _study("long", cells, 1)
 
 
 _MODELS = "fastkl.experiments.study_models"
