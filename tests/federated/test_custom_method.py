@@ -242,7 +242,7 @@ def test_statistics_must_be_those_that_were_declared(protection, hooks, message)
 def test_the_ledger_holds_what_was_declared(mine, protection):
     run = trained(mine, privacy=protection, rounds=1, **WHOLE)
     counts = {sum(count for *_, count in charged) for charged in run._state.spent.values()}
-    assert counts == {len(mine.releases(protection))}
+    assert counts == {len(run._state.method.releases(protection))}
     assert run.guarantee.epsilon == pytest.approx(1)
 
 

@@ -11,7 +11,7 @@ from tests.federated import mock_server
 from tests.federated.federations import WHOLE, dataset, federation, trained, weights
 from tests.federated.test_label_aware import MIXES, aligned, disagreement, scene, sites
 
-pytestmark = pytest.mark.filterwarnings("ignore:with . clients")
+pytestmark = pytest.mark.filterwarnings("ignore:with . clients", "ignore:.*several records")
 
 DEFAULT, PLAIN, AWARE = (FedAlign(2, label_aware=each) for each in (None, False, True))
 INTEGERS = torch.arange(4) % 2
