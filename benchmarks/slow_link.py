@@ -19,7 +19,7 @@ import fastkl
 from fastkl.ddp import hook as quantization
 from fastkl.experiments.averaging import LOCAL
 from fastkl.nn.tensors import flattened, unflattened
-from fastkl.optim.engine import gossip
+from fastkl.optim import corrected_adam, kl_adam
 
 LAYERS, WIDTH, COMPUTE, STEPS = 8, 256, 0.4, 8
 POWER_SGD_RANKS, PERIOD = (4, 16), 8
@@ -146,7 +146,7 @@ def measure(model, optimizer, warm_up=0):
 
 def main():
     torch.set_num_threads(1)
-    gossip.WARM_UP_ROUNDS = quantization._WARM_UP_STEPS = 0
+    corrected_adam.WARM_UP_ROUNDS = kl_adam.WARM_UP_ROUNDS = quantization._WARM_UP_STEPS = 0
     dist.init_process_group("gloo")
     size = dist.get_world_size()
     idle, computing, *_ = measure(

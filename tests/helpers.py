@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fastkl
+from fastkl.optim import corrected_adam, kl_adam
 
 OPTIMIZERS = {
     "expectation": fastkl.KLAdam,
@@ -18,6 +19,12 @@ OPTIMIZERS = {
     "relay": fastkl.RelayAdam,
 }
 GOSSIP = [name for name in OPTIMIZERS if name != "relay"]
+
+
+def shorten_warm_up(monkeypatch, rounds):
+    """Only so many rounds all carry the second moment."""
+    for rule in (corrected_adam, kl_adam):
+        monkeypatch.setattr(rule, "WARM_UP_ROUNDS", rounds)
 
 
 def small_model(seed=0):

@@ -19,6 +19,9 @@ from fastkl.optim.engine.gossip import Gossip
 from fastkl.optim.engine.hyperparameters import Betas
 from fastkl.topology.graph import Graph
 
+WARM_UP_ROUNDS = 100
+"""The memory of v, at this rule's default β₂."""
+
 _V, _M, _Y, _D, _BANK = "exp_avg_sq", "movement", "correction", "carry", "bank"
 _STEP = Phase(
     rules.corrected_step, (_V, _M, _Y, _D),
@@ -153,7 +156,7 @@ class CorrectedAdam(GossipOptimizer):
         return (_MIXING_LOCAL_STEP if self._gossip.progress.unread else _LOCAL_STEP,)
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
-        return gossip.moment_is_due(self.precision_every)
+        return gossip.moment_is_due(self.precision_every, WARM_UP_ROUNDS)
 
     def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
         lr, beta1, beta2, eps, weight_decay, grad_scale, *_ = super()._scalars(group)

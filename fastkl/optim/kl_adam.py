@@ -28,6 +28,8 @@ NATURAL = replace(EXPECTATION, function=rules.natural, kernel="natural")
 FLAT_PRIOR = 1e-16
 """A precision whose floor under √v̂ is at most Adam's usual ε, and whose inverse fits float32."""
 PRECISION_EVERY = 32
+WARM_UP_ROUNDS = 1000
+"""The memory of v, at the default β₂. Sharing v seldom while it forms costs accuracy."""
 
 
 @docstrings.shared
@@ -53,7 +55,7 @@ class KLAdam(GossipOptimizer):
             gradients below √(λ₀/N), and pulls the weights toward zero. By default a step has a
             flat prior, or that of a checkpoint that was loaded, and `variance` and `sample` fit
             one to each tensor in place of a flat one.
-        precision_every: After the first 100 rounds, send the precision only in every kth round.
+        precision_every: After the first 1,000 rounds, send the precision only in every kth round.
             The others average the weights alone, with half the traffic. By default k is 32, or
             that of a checkpoint that was loaded.
         mixing: "graph" uses the graph's weights. "size" pulls harder toward clients with more
@@ -240,7 +242,7 @@ class KLAdam(GossipOptimizer):
         return prior | ({"precision_every": 1} if self._period_is_default else {})
 
     def _moment_is_due(self, gossip: Gossip) -> bool:
-        return gossip.moment_is_due(self.precision_every)
+        return gossip.moment_is_due(self.precision_every, WARM_UP_ROUNDS)
 
     def _scalars(self, group: Mapping[str, Any]) -> GroupScalars:
         if self._sampling:

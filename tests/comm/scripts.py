@@ -11,13 +11,14 @@ from torch import nn
 
 import fastkl
 from fastkl import topology
-from fastkl.optim.engine import gossip, relay
+from fastkl.optim import corrected_adam, kl_adam
+from fastkl.optim.engine import relay
 from tests.helpers import OPTIMIZERS, backward, flat, small_model, train
 
 
 def shorten_warm_up():
     """So that a few steps include rounds with and without a second moment."""
-    gossip.WARM_UP_ROUNDS = 2
+    corrected_adam.WARM_UP_ROUNDS = kl_adam.WARM_UP_ROUNDS = 2
 
 
 def client(name, peer, model=None, **options):

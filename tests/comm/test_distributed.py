@@ -8,10 +8,9 @@ from torch import nn
 
 import fastkl
 from fastkl import topology
-from fastkl.optim.engine import gossip
 from tests.comm import scripts
 from tests.comm.ranks import forked_torchrun, results, run_ranks
-from tests.helpers import OPTIMIZERS, Network, assert_identical, flat
+from tests.helpers import OPTIMIZERS, Network, assert_identical, flat, shorten_warm_up
 
 RARE = {"precision_every": 3}
 CASES = [
@@ -28,7 +27,7 @@ LOPSIDED = topology.from_edges(4, [(0, 1), (0, 2), (1, 2), (2, 3), (3, 0)], dire
 
 @pytest.fixture(autouse=True)
 def _short_warm_up(monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
+    shorten_warm_up(monkeypatch, 2)
 
 
 def check_against_simulation(found, graph, cases, device="cpu"):

@@ -10,21 +10,20 @@ from torch._C._distributed_c10d import ErrorType
 
 import fastkl
 from fastkl import topology
-from fastkl.optim.engine import gossip
 from tests.comm import scripts
 from tests.comm.fake_nccl import FakeNccl
 from tests.comm.ranks import results, run_ranks
 from tests.comm.scripts import advance, client
 from tests.comm.test_channels import changing_envelopes
 from tests.comm.test_distributed import CASES, LOPSIDED, check_against_simulation
-from tests.helpers import Network, assert_identical, flat, saved
+from tests.helpers import Network, assert_identical, flat, saved, shorten_warm_up
 
 WITH_IDLE_ROUNDS = topology.from_rounds(3, [[(0, 1)], [(1, 2)], []])
 
 
 @pytest.fixture(autouse=True)
 def _short_warm_up(monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
+    shorten_warm_up(monkeypatch, 2)
 
 
 def every_optimizer(rank, connect, graph, cases):

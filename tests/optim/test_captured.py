@@ -5,7 +5,7 @@ import torch
 
 import fastkl
 from fastkl import topology
-from tests.helpers import OPTIMIZERS, assert_identical
+from tests.helpers import OPTIMIZERS, assert_identical, shorten_warm_up
 
 RING = topology.ring(2)
 
@@ -17,7 +17,7 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr("fastkl.optim.engine.gossip.WARM_UP_ROUNDS", 2)
+    shorten_warm_up(monkeypatch, 2)
 
 
 class Training:

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import fastkl
-from fastkl.optim.engine import gossip
 from fastkl.topology import exponential, ring, star
 from tests.helpers import (
     OPTIMIZERS,
@@ -14,6 +13,7 @@ from tests.helpers import (
     flat,
     restore,
     saved,
+    shorten_warm_up,
     small_model,
     snapshot,
     train,
@@ -24,7 +24,7 @@ from tests.helpers import (
 @pytest.mark.parametrize("stop", [0, 1, 6, 7])
 @pytest.mark.parametrize("options", [{}, {"gossip_every": 2, "message_dtype": torch.bfloat16}])
 def test_a_network_resumes_bit_for_bit(name, stop, options, monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
+    shorten_warm_up(monkeypatch, 2)
     if name in ("expectation", "natural", "corrected"):
         options = {**options, "precision_every": 4}
     if name == "relay" and options:

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import fastkl
-from fastkl.optim.engine import gossip
 from fastkl.topology import ring
-from tests.helpers import Network, Vectors, assert_identical, restore
+from tests.helpers import Network, Vectors, assert_identical, restore, shorten_warm_up
 
 ADAMS = "expectation", "natural", "corrected", "relay"
 
@@ -67,7 +66,7 @@ def test_a_checkpoint_keeps_its_prior_unless_another_was_asked_for(name):
 
 
 def test_a_checkpoint_keeps_its_period_unless_another_was_asked_for(monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 0)
+    shorten_warm_up(monkeypatch, 0)
     first = Network("expectation", ring(2), precision_every=1).run(2)
     second = restore(Network("expectation", ring(2)), first)
     assert_identical(second.run(3).weights(), first.run(3).weights())

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from fastkl import topology
-from fastkl.optim.engine import gossip
 from fastkl.optim.kl_adam import size_weights
-from tests.helpers import OPTIMIZERS, Network, Vectors, assert_identical
+from tests.helpers import OPTIMIZERS, Network, Vectors, assert_identical, shorten_warm_up
 from tests.optim import matrix_form
 
 SAMPLES = [10, 40, 20, 5, 25]
@@ -39,7 +38,7 @@ def zeros(count):
 @pytest.mark.parametrize(("local", "every"), [(1, 1), (1, 3), (2, 2)])
 @pytest.mark.parametrize("graph", [TREE, topology.exponential(5)], ids=str)
 def test_the_adam_family(name, local, every, graph, monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
+    shorten_warm_up(monkeypatch, 2)
     x, m, v = zeros(3)
     prior, samples = (0 if name == "euclidean" else 1), 100
     for t, g in enumerate(GRADIENTS * SHARE):
@@ -93,7 +92,7 @@ def test_push_sum(graph):
 
 @pytest.mark.parametrize("local", [1, 2])
 def test_corrected_adam(local, monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 2)
+    shorten_warm_up(monkeypatch, 2)
     clients = trained("corrected", TREE, gossip_every=local, precision_every=3)
     weighted = (GRADIENTS * SHARE).numpy()
     x = matrix_form.corrected_adam(TREE, lambda t, _: weighted[t], [LR] * STEPS, 6, DECAY, local, 3)
@@ -163,7 +162,7 @@ def test_the_order_in_which_clients_step_changes_no_bit(name):
     ],
 )
 def test_counters(name, options, vectors, state, monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 0)
+    shorten_warm_up(monkeypatch, 0)
     size = 2**16
     clients = Vectors(name, topology.ring(4), size, dtype=torch.float32, **options)
     sent = []

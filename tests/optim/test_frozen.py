@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastkl
-from fastkl.optim.engine import gossip, manifest
+from fastkl.optim.engine import manifest
 from fastkl.topology import exponential, ring
 from tests.helpers import (
     GOSSIP,
@@ -12,6 +12,7 @@ from tests.helpers import (
     Network,
     assert_identical,
     restore,
+    shorten_warm_up,
     small_model,
     train,
 )
@@ -21,7 +22,7 @@ every_rule = pytest.mark.parametrize("name", OPTIMIZERS)
 
 @pytest.fixture(autouse=True)
 def _short_warm_up(monkeypatch):
-    monkeypatch.setattr(gossip, "WARM_UP_ROUNDS", 1)
+    shorten_warm_up(monkeypatch, 1)
 
 
 def set_trainable(network, trainable, clients=None):

@@ -8,7 +8,7 @@ from torch import nn
 
 import fastkl
 from fastkl.ops.step.table import GRAD_STRIDES, PARAM_STRIDES
-from tests.helpers import OPTIMIZERS, assert_identical, saved
+from tests.helpers import OPTIMIZERS, assert_identical, saved, shorten_warm_up
 
 every_rule = pytest.mark.parametrize("name", OPTIMIZERS)
 LAST, FIRST = torch.channels_last, torch.contiguous_format
@@ -64,7 +64,7 @@ def test_formats_change_no_result(name, formats):
 @every_rule
 @pytest.mark.parametrize("clients", [[1], [0, 1, 2]])
 def test_a_format_can_change_between_rounds(name, clients, monkeypatch):
-    monkeypatch.setattr(fastkl.optim.engine.gossip, "WARM_UP_ROUNDS", 1)
+    shorten_warm_up(monkeypatch, 1)
     network = Convolutions(name, [FIRST] * 3).run(3)
     for client in clients:
         network.models[client].to(memory_format=LAST)

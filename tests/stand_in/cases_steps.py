@@ -9,7 +9,7 @@ from fastkl.comm import staging
 from fastkl.ops import sums
 from fastkl.ops.uploads import Uploader
 from tests.comm.test_channels import connect, connected_transports, in_threads
-from tests.helpers import OPTIMIZERS
+from tests.helpers import OPTIMIZERS, shorten_warm_up
 from tests.network.gossip.wires import Run
 from tests.stand_in import streams
 from tests.stand_in.device import DEVICE, HOST
@@ -179,7 +179,7 @@ def test_gossip_downloads_each_vector_once_for_both_neighbours(join):
 
 @pytest.mark.parametrize("join", [over_links, through_a_coordinator])
 def test_a_moment_that_is_held_does_not_cross_again(join, monkeypatch):
-    monkeypatch.setattr("fastkl.optim.engine.gossip.WARM_UP_ROUNDS", 1)
+    shorten_warm_up(monkeypatch, 1)
     counts = placed("corrected", topology.ring(3), 0, join)
     assert (counts["launches"], counts["downloads"], counts["uploads"]) == (1, 1, 1 + 2)
 

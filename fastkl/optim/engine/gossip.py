@@ -19,9 +19,6 @@ from fastkl.topology.graph import Graph
 
 logger = logging.getLogger(__name__)
 
-WARM_UP_ROUNDS = 100
-"""The second moment changes fastest at the start, so these rounds all carry it."""
-
 MixingWeights = Callable[[int, Mapping[int, Envelope]], dict[int, float]]
 """From a round and the envelopes that came, to the weight of each."""
 
@@ -71,9 +68,10 @@ class Gossip(Rounds):
         everyone, lost = self._targets(round % self.graph.period), self.peer.lost
         return {j: weight for j, weight in everyone.items() if j not in lost} if lost else everyone
 
-    def moment_is_due(self, every: int) -> bool:
+    def moment_is_due(self, every: int, warm_up: int) -> bool:
+        """The second moment changes fastest at the start, so the first rounds all carry it."""
         first = self.holds_moment and self.progress.moment_round is None
-        return first or self.round < WARM_UP_ROUNDS or (self.round + 1) % every == 0
+        return first or self.round < warm_up or (self.round + 1) % every == 0
 
     def begin(self, state: ResumeState) -> None:
         """A checkpoint's unread message is sent again."""
