@@ -18,6 +18,8 @@ def lines(study: Study) -> Iterator[str]:
     )
     yield from _through_a_server(config) if config.federated else _between_sites(config)
     yield _scores(study)
+    if config.select:
+        yield "Each site chooses thresholds on validation images, and keeps them in its own model."
     yield _noise(config)
 
 
@@ -43,24 +45,25 @@ def _through_a_server(config: Config) -> Iterator[str]:
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
     yield f"Every site gets each round's model, which follows from the sum. {_SUBTRACTION}"
-    if config.balances and config.clips_samples and config.data != "masks":
+    if config.balances and config.clips_samples and config.data != "masks" and not config.labels:
         yield "Each site sends its noised class counts likewise, and all learn the pooled shares."
     if config.method == "FedRDN":
         yield "Every member learns the mean and the deviation of each site's pixels."
 
 
 def _scores(study: Study) -> str:
+    split = "validation" if study.config.validation else "test"
     if study.share_scores == "none":
-        return "No test score leaves a site."
+        return f"No {split} score leaves a site."
     start = "The coordinator is sent"
     if not study.config.federated:
         start += " each site's training loss, and"
     if study.share_scores == "images":
-        return f"{start} each test image's label and prediction, without its name."
+        return f"{start} each {split} image's label and prediction, without its name."
     withheld = f"Counts under {study.smallest_count} are withheld."
     if study.smallest_count == 1:
         withheld = "No count is withheld, however small."
-    return f"{start} each site's totals over its test images. {withheld}"
+    return f"{start} each site's totals over its {split} images. {withheld}"
 
 
 def _noise(config: Config) -> str:

@@ -10,6 +10,7 @@ from fastkl import checks
 from fastkl.data import ImageReader
 from fastkl.data.options import LoadOptions
 from fastkl.network.settings import FORMAT
+from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
 from fastkl.training.config import (
     EARLIER_DEFAULTS,
@@ -18,9 +19,8 @@ from fastkl.training.config import (
     for_private_runs,
     for_real_sites,
     parse,
-    read_toml,
 )
-from fastkl.training.task import Classification, Segmentation, Task
+from fastkl.training.task import Classification, Findings, Segmentation, Task
 
 _REFUSED = {
     **dict.fromkeys(
@@ -63,6 +63,8 @@ class Study:
     """Which test results leave a site."""
     smallest_count: int = 5
     """Totals are withheld if they count fewer patients than this, but some."""
+    reader_version: int = 2
+    """It is no setting: all the sites of a network from release 0.2.0 go on reading alike."""
 
     def __post_init__(self) -> None:
         if self.quorum is not None:
@@ -73,6 +75,8 @@ class Study:
         checks.choice("share_scores", self.share_scores, ("none", "totals", "images"))
         checks.integer("smallest_count", self.smallest_count)
         reading = self._reading()
+        if self.config.labels and self.config.data == "masks":
+            raise ValueError("labels names findings, and is not for masks")
         if not self.task.has_masks:
             reading.require_no_masks()
         elif not reading.mask_values and (self.task.outputs > 2 or reading.ignore is not None):
@@ -81,7 +85,11 @@ class Study:
     @property
     def task(self) -> Task:
         kind = Segmentation if self.config.data == "masks" else Classification
-        return kind(tuple(self.config.classes or ()), networks.normalisation(self.config.model))
+        kind, names = (
+            Findings if self.config.labels else kind,
+            self.config.labels or self.config.classes,
+        )
+        return kind(tuple(names or ()), networks.normalisation(self.config.model))
 
     @property
     def reader(self) -> ImageReader:
@@ -93,10 +101,10 @@ class Study:
 
     def _reading(self) -> LoadOptions:
         names = {"size", "channels", "classes", "window", "mask_values", "ignore"}
-        return LoadOptions(**self.config.model_dump(include=names))
+        return LoadOptions(**self.config.model_dump(include=names), version=self.reader_version)
 
 
-_OWN = [field.name for field in fields(Study) if field.name != "config"]
+_OWN = [field.name for field in fields(Study) if field.name not in ("config", "reader_version")]
 
 
 def read(file: Path, network_format: int = FORMAT) -> Study:
@@ -118,7 +126,7 @@ def read(file: Path, network_format: int = FORMAT) -> Study:
     if isinstance(sharing, bool):
         own["share_scores"] = "totals" if sharing else "none"
     try:
-        return Study(config, **own)
+        return Study(config, **own, reader_version=1 if network_format == 1 else 2)
     except (TypeError, ValueError) as error:
         raise ValueError(f"can't use {file}: {error}") from None
 
@@ -150,4 +158,5 @@ def _problems(settings: Mapping[str, Any]) -> list[str]:
         found.append("class_weights: balanced needs every site's class counts, so give numbers")
     if settings.get("method") in tuple(methods.CENTRALIZED):
         found.append(f"method: {settings['method']} needs all the images in one place")
-    return found + [f"{k}: it is needed, {why}" for k, why in _NEEDED.items() if k not in settings]
+    stated = {*settings, *(["classes"] if "labels" in settings else [])}
+    return found + [f"{k}: it is needed, {why}" for k, why in _NEEDED.items() if k not in stated]

@@ -90,7 +90,9 @@ def require_data(runs: Runs) -> None:
     """Downloads it before the jobs can race to. A run that is skipped must be on this data."""
     found: dict[tuple[Any, ...], str] = {}
     for path, config in runs.items():
-        if (key := (config.data, config.root, config.samples, config.validation)) not in found:
-            found[key] = sites.fingerprint_of(config)
-        if (folder := RunFolder(path)).finished:
+        folder = RunFolder(path)
+        key = config.data, config.root, config.samples, config.validation, folder.earlier
+        if key not in found:
+            found[key] = sites.fingerprint_of(config, folder.earlier)
+        if folder.finished:
             folder.require_data(config.root, None, found[key])

@@ -18,7 +18,7 @@ from fastkl.training.config import EXECUTION_SETTINGS, Config, for_private_runs,
 from fastkl.training.folder import RunFolder
 from fastkl.training.metrics import Metric
 
-SCORES = "balanced_accuracy", "accuracy", "dice", "iou"
+SCORES = "balanced_accuracy", "accuracy", "dice", "iou", "auc"
 METRICS = metrics.METRICS | {
     "epsilon": Metric("ε of the whole run, from the accountant", 2),
     "disparity_before": Metric("Moment disparity (eq. 42) before alignment", 3),
@@ -237,6 +237,7 @@ def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
         title = f"Runs on {config.data} in {config.root}"
         title += f", with {config.samples:,} samples" if config.samples else ""
         title += ", tested on validation images" if config.validation else ""
+        title += f", scored only at {site}" if (site := members[0].folder.site) else ""
         yield ResultTable("runs", title, "", cells, _OF_SINGLE_RUNS)
 
 

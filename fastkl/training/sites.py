@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +18,11 @@ from fastkl.data import ImageReader, Images, ImageSet
 from fastkl.data.imageset import as_floats
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
-from fastkl.training import networks, streaming
+from fastkl.training import networks, streaming, validation
 from fastkl.training.config import Config
+from fastkl.training.folder import TODAY, Earlier
 from fastkl.training.normalisation import Normalisation
-from fastkl.training.task import BinarySegmentation, Classification, Segmentation, Task
+from fastkl.training.task import BinarySegmentation, Classification, Findings, Segmentation, Task
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +60,8 @@ class Sites:
     """Each training sample's group, as the task gives it."""
     reader: ImageReader
     fingerprint: str
+    validation: Sequence[ClientDataset] = ()
+    """Each client's, under `select`. They are among the training images, and in no part of them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,30 +111,39 @@ class Sites:
             }
             for name, train, test in zip(self.names, self.train, self.test, strict=True)
         ]
+        for client, held in zip(clients, self.validation, strict=False):
+            client["validation"] = [held.images.names[index] for index in held.indices.tolist()]
         return {"shape": list(self.shape), "labels": labels, "clients": clients}
 
 
 def patient_numbers(images: Images) -> Tensor | None:
     if images.patients is None:
         return None
-    return torch.from_numpy(np.unique(images.patients, return_inverse=True)[1])
+    # An image without a patient is not the patient of all other such images.
+    pairs = zip(images.patients, images.names, strict=True)
+    patients = [patient or f"/{name}" for patient, name in pairs]
+    return torch.from_numpy(np.unique(patients, return_inverse=True)[1])
 
 
-def fingerprint_of(config: Config) -> str:
-    return data.fingerprint(
-        config.data, config.root, samples=config.samples, validation=config.validation
-    )
+def fingerprint_of(config: Config, earlier: Earlier = TODAY) -> str:
+    with warnings.catch_warnings(action="ignore"):  # Loading gives them.
+        source = _source(config, earlier)
+        return source.fingerprint(config.samples, config.validation)
 
 
-def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: str = "") -> Sites:
+def _source(config: Config, earlier: Earlier, site: str = "") -> Source:
+    table, select = config.table, config.select
+    return find(config.data, config.root, site, earlier.split, columns=table, select=select)
+
+
+def prepare(config: Config, earlier: Earlier = TODAY, site: str = "") -> Sites:
     """Loads the data, shares it out among the clients, and corrupts it as the settings say.
 
-    `earlier_shape` is that of a run from before format 3, which goes on reading as it did.
     With `site`, the root is that one site's folder.
     """
-    source = find(config.data, config.root, site)
+    source = _source(config, earlier, site)
     fingerprint = source.fingerprint(config.samples, config.validation)
-    train, test = _splits(source, fingerprint, config, earlier_shape)
+    train, test = _splits(source, fingerprint, config, earlier)
     if not len(test) and not site:
         raise ValueError(f"{config.root} has too few images to hold any out for testing")
     if config.privacy == "patient" or config.whole_patients:
@@ -147,13 +160,16 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: st
         names = [f"client {client}" for client in range(config.client_count)]
         parts = _shared_out(train, groups, config)
         test_parts = _matching(test_groups, groups, parts, config.seed)
+    whole, held = parts, list[np.ndarray]()
+    if config.select:
+        parts, held = validation.set_aside(source, train, whole)
     if empty := [name for name, part in zip(names, parts, strict=True) if not len(part)]:
         raise ValueError(f"{empty[0]} is left with no training images")
     if config.jpeg_clients > len(names):
         raise ValueError(
             f"jpeg_clients is {config.jpeg_clients}, but there are {len(names)} clients"
         )
-    train, test = _corrupted(train, parts, config, 0), _corrupted(test, test_parts, config, 1)
+    train, test = _corrupted(train, whole, config, 0), _corrupted(test, test_parts, config, 1)
     logger.info("%d training and %d test images, at %d clients", len(train), len(test), len(names))
     assert train.reader is not None
     return Sites(
@@ -164,12 +180,11 @@ def prepare(config: Config, earlier_shape: Sequence[int] | None = None, site: st
         groups,
         train.reader,
         fingerprint,
+        [ClientDataset(train, part, task) for part in held],
     )
 
 
-def _splits(
-    source: Source, fingerprint: str, config: Config, earlier_shape: Sequence[int] | None
-) -> list[Images]:
+def _splits(source: Source, fingerprint: str, config: Config, earlier: Earlier) -> list[Images]:
     """The same for every seed."""
     if config.corrupts and config.stream:
         raise ValueError(
@@ -181,7 +196,8 @@ def _splits(
         source,
         fingerprint,
         0 if config.size else networks.smallest_side(config.model),
-        tuple(earlier_shape or ()),
+        earlier.shape,
+        version=1 if earlier.pixels else 2,
         size=config.size or networks.fixed_side(config.model),
         stream="auto" if config.stream is None and not config.corrupts else bool(config.stream),
         **options,
@@ -197,7 +213,8 @@ def _loaded(
     def adapt(reader: ImageReader) -> ImageReader:
         if earlier and (reader.window or reader.shape != earlier):
             channels, height, width = earlier
-            return ImageReader(width, height, channels, RELEASED_WINDOW if reader.window else None)
+            window = RELEASED_WINDOW if reader.window else None
+            return ImageReader(width, height, channels, window, version=1)
         if max(reader.height, reader.width) < least_side:
             return replace(reader, width=least_side, height=least_side)
         return reader
@@ -207,14 +224,16 @@ def _loaded(
 
 def _task_for(images: Images, normalisation: Normalisation) -> Task:
     if not images.has_masks:
-        return Classification(tuple(images.classes), normalisation)
+        return (Findings if images.has_findings else Classification)(
+            tuple(images.classes), normalisation
+        )
     if images.classes:
         return Segmentation(tuple(images.classes), normalisation)
     return BinarySegmentation(normalisation=normalisation)
 
 
 def _measures(images: Images) -> np.ndarray:
-    """Each sample's class number, or its mask's marked area."""
+    """Each sample's class number or findings, or its mask's marked area."""
     return (images.mask_counts()[:, 1:].sum(1) if images.labels is None else images.labels).numpy()
 
 
@@ -224,7 +243,7 @@ def _require_patients(images: Images) -> None:
         raise ValueError("no image has a patient: give labels.csv a patient column")
     pairs = zip(images.names, images.patients, strict=True)
     if lacking := [name for name, patient in pairs if not patient]:
-        raise ValueError(f"labels.csv gives no patient for {checks.abridged(lacking)}")
+        raise ValueError(f"{checks.abridged(lacking)} have no patient, in labels.csv or DICOM")
 
 
 def _shared_out(images: Images, groups: np.ndarray, config: Config) -> list[np.ndarray]:
