@@ -25,6 +25,7 @@ nav:
       - checkpoints.md
   - Measurements:
       - results.md
+      - papers.md
       - speed.md
   - Reference:
       - algorithms.md

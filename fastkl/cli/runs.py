@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -146,7 +145,7 @@ def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
         training.train(config, folder, watch)
 
 
-@_with_flags(("data", "root", "size", "model", "device", "compile"))
+@_with_flags(("data", "root", "size", "model", "device", "compile", "mixed_precision"))
 def reproduce(
     names: Annotated[
         list[str] | None,
@@ -159,8 +158,12 @@ def reproduce(
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time.")] = 1,
     estimate: Annotated[bool, typer.Option("--estimate", help="Stop after the estimate.")] = False,
     method: Annotated[
-        list[str] | None, typer.Option(help="Only this method's runs. Repeatable.")
+        list[str] | None, typer.Option(help="Only this method's runs, or column's. Repeatable.")
     ] = None,
+    row: Annotated[
+        list[str] | None, typer.Option(help="Only this row, such as alpha=0.01. Repeatable.")
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, max=100, help="Runs for each cell.")] = None,
     **flags: Any,
 ) -> None:
     """Run the papers' experiments, on their data or yours. Finished runs are skipped."""
@@ -169,17 +172,14 @@ def reproduce(
             theory.reproduce(out / "theory", estimate)
             if not (names := [name for name in names if name != "theory"]):
                 return
-        plan = reproducing.plan(names or ["all"], scale, out, _given(flags))
-        runs = plan.runs_of(method or ())
-        todo = runner.unfinished(runs)
-        reproducing.require_same_data(runs)
-        minutes = timedelta(minutes=max(1, round(reproducing.estimate(todo, jobs) / 60)))
-        rest = f" The rest take roughly {str(minutes)[:-3]} (h:mm)." if todo else ""
-        typer.echo(f"{len(runs) - len(todo)} of {len(runs)} runs are finished.{rest}")
+        chosen = row or (), method or (), seeds
+        plan = reproducing.plan(names or ["all"], scale, out, _given(flags), *chosen)
+        typer.echo(plan.status(jobs))
         if estimate:
             return
+        reproducing.require_data(plan.runs)
         plan.save()
-        for path in run_with_progress(lambda: todo, training.train, jobs):
+        for path in run_with_progress(lambda: plan.runs, training.train, jobs):
             typer.echo(f"{path.name}  {tables.progress_text(RunFolder(path).read('result.json'))}")
         typer.echo(f"For the tables and figures: fastkl report {out}")
 

@@ -7,7 +7,13 @@ from fastkl import checks
 
 
 def dirichlet_partition(
-    labels: ArrayLike, clients: int, alpha: float, *, imbalance: float = 1.0, seed: int = 0
+    labels: ArrayLike,
+    clients: int,
+    alpha: float,
+    *,
+    imbalance: float = 1.0,
+    equal_sizes: bool = False,
+    seed: int = 0,
 ) -> list[np.ndarray]:
     """Shares samples out among clients so that each has a different mix of classes.
 
@@ -21,6 +27,8 @@ def dirichlet_partition(
             at 100 it is divided almost evenly.
         imbalance: At 1, the clients' sizes are left as drawn. At any other value, samples are
             moved until client 0's size is this multiple of the other clients' mean size.
+        equal_sizes: Also moves samples until those others are of one size, and at an `imbalance`
+            of 1 until all are.
         seed: Fixes the partition.
 
     Returns:
@@ -55,9 +63,9 @@ def dirichlet_partition(
         owners[rng.permutation(members)] = np.repeat(np.arange(clients), counts)
 
     _top_up(owners, classes, clients)
-    if imbalance != 1 and clients > 1:
+    if (imbalance != 1 or equal_sizes) and clients > 1:
         sizes = np.bincount(owners, minlength=clients)
-        targets = _imbalanced_sizes(sizes, imbalance)
+        targets = _imbalanced_sizes(sizes, imbalance, equal_sizes)
         givers = zip(_grouped(owners, clients), sizes - targets, strict=True)
         moved = np.concatenate([rng.permutation(part)[: max(0, spare)] for part, spare in givers])
         # In class order, so that each taker gains few classes and stays skewed.
@@ -94,9 +102,10 @@ def _apportion(weights: np.ndarray, total: int) -> np.ndarray:
     return np.diff(np.rint(cumulative / cumulative[-1] * total).astype(np.int64), prepend=0)
 
 
-def _imbalanced_sizes(sizes: np.ndarray, imbalance: float) -> np.ndarray:
+def _imbalanced_sizes(sizes: np.ndarray, imbalance: float, equal: bool) -> np.ndarray:
     total, others = int(sizes.sum()), len(sizes) - 1
     first = min(max(1, round(total * imbalance / (imbalance + others))), total - others)
     least = _least(total - first, others)
-    extra = _apportion(np.maximum(0, sizes[1:] - least), total - first - least * others)
+    weights = np.ones(others) if equal else np.maximum(0, sizes[1:] - least)
+    extra = _apportion(weights, total - first - least * others)
     return np.concatenate([[first], least + extra])

@@ -37,13 +37,15 @@ def _between_sites(config: Config) -> Iterator[str]:
 def _through_a_server(config: Config) -> Iterator[str]:
     sent = ["update"] if config.privacy != "none" else ["update", "training loss"]
     if config.method == "FedAlign":
-        sent += ["pixel statistics", "class shares"][: 1 + config.label_aware]
+        sent.append("pixel statistics")
     what = " and ".join(filter(None, [", ".join(sent[:-1]), sent[-1]]))
     if config.secure:
         yield f"The coordinator reads each site's {what} only in a sum of two sites or more."
         yield f"{_AUTHORITY}, and the coordinator not to ask for sums that differ by one site."
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
+    if config.label_aware and config.data != "masks" and not config.labels:
+        yield "It reads the class shares, and each class's pixel statistics, only in a masked sum."
     yield f"Every site gets each round's model, which follows from the sum. {_SUBTRACTION}"
     if config.balances and config.clips_samples and config.data != "masks" and not config.labels:
         yield "Each site sends its noised class counts likewise, and all learn the pooled shares."

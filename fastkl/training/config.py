@@ -21,7 +21,7 @@ Positive = Annotated[float, Field(gt=0)]
 EXECUTION_SETTINGS = "root", "device", "compile", "stream", "workers"
 """These may change when a run is resumed. Its fingerprint shows whether the data is the same."""
 
-PARTITION_SETTINGS = "clients", "alpha", "imbalance", "whole_patients"
+PARTITION_SETTINGS = "clients", "alpha", "imbalance", "equal_sizes", "whole_patients"
 """How one data set is shared out among simulated clients."""
 
 EARLIER_DEFAULTS = {
@@ -29,6 +29,7 @@ EARLIER_DEFAULTS = {
     "secure": False,
     "class_weights": None,
     "sampling_rate": 0.1,
+    "label_aware": False,
 }
 """What real sites and private runs had up to release 0.2.0. A run that began then keeps them."""
 _EPSILON = 3.0
@@ -80,7 +81,7 @@ class Config(pydantic.BaseModel):
         None, le=10_000, description="8, or 10 with a server, by default."
     )
     alpha: Positive = Field(0.1, description="Dirichlet label skew: smaller is more skewed.")
-    imbalance: Positive = Field(1.0, description="Client 0's size over each other client's.")
+    imbalance: Positive = Field(1.0, description="Client 0's size over the others' mean.")
     noise: float = Field(0.0, ge=0, description="The variance of noise on pixels in [0, 1].")
     site_shift: float = Field(0.0, ge=0, le=2, description="How much gamma and contrast differ.")
     jpeg_clients: int = Field(0, ge=0, description="How many clients' images are JPEG-degraded.")
@@ -172,7 +173,10 @@ class Config(pydantic.BaseModel):
     site_noise: float = Field(
         0.0, ge=0, description="The last client's noise, as a deviation. It rises evenly from 0."
     )
-    label_aware: bool = Field(False, description="FedAlign allows for each site's mix of classes.")
+    label_aware: bool = Field(
+        False,
+        description="FedAlign allows for sites' mixes of classes, as it does by default.",
+    )
     paper_rho: Positive = Field(
         1.0, le=1, description="The share of FedAlign's statistics set used."
     )
@@ -207,6 +211,7 @@ class Config(pydantic.BaseModel):
         description="Choose the checkpoint and the thresholds on a validation split: the data's "
         "own, which turns this on, or a fifth of train.",
     )
+    equal_sizes: bool = Field(False, description="Give the clients one size, but for imbalance.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -223,6 +228,12 @@ class Config(pydantic.BaseModel):
         data = settings.get("data", cls.model_fields["data"].default)
         shared_out = settings.get("privacy") == "patient" and data != "sites"
         return {**settings, "whole_patients": True} if shared_out else settings
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _aligns_by_class(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        aligns = settings.get("method") == "FedAlign"
+        return {"label_aware": True, **settings} if aligns else settings
 
     @pydantic.field_validator("server_optimizer")
     @classmethod

@@ -204,7 +204,7 @@ def _method(config: Config, normalisation: Normalisation) -> Method:
             methods.ORDERS[config.align],
             rho=config.rho,
             value_range=(low, high),
-            label_aware=config.label_aware,
+            label_aware=None if config.label_aware else False,
             paper_rho=config.paper_rho,
             resplit=config.resplit,
         )

@@ -119,7 +119,8 @@ class RunFolder:
 
     def config(self) -> Config:
         self.require_format()
-        return parse(read_toml(self.path / "config.toml"), str(self.path / "config.toml"))
+        file = self.path / "config.toml"
+        return parse({"label_aware": False} | read_toml(file), str(file))  # Format 1 lacks it.
 
     def require_free_for(self, config: Config, member: dict[str, str] | None = None) -> None:
         """It must be new, or hold this very run."""

@@ -250,7 +250,11 @@ def _shared_out(images: Images, groups: np.ndarray, config: Config) -> list[np.n
     """Each simulated client's training samples. A whole patient goes by its first image's group."""
     clients = config.client_count
     partition = functools.partial(
-        data.dirichlet_partition, alpha=config.alpha, imbalance=config.imbalance, seed=config.seed
+        data.dirichlet_partition,
+        alpha=config.alpha,
+        imbalance=config.imbalance,
+        equal_sizes=config.equal_sizes,
+        seed=config.seed,
     )
     if not config.whole_patients:
         return partition(groups, clients)

@@ -40,6 +40,15 @@ def test_imbalance_is_client_0s_size_over_the_others(imbalance):
     assert first == pytest.approx(imbalance * np.mean(others), abs=1)
 
 
+@pytest.mark.parametrize("imbalance", [0.02, 1])
+def test_with_equal_sizes_it_is_over_each_others(imbalance):
+    parts = dirichlet_partition(LABELS, 8, 0.01, imbalance=imbalance, equal_sizes=True)
+    first, *others = map(len, parts)
+    assert max(others) - min(others) <= 1
+    assert first == pytest.approx(imbalance * others[0], abs=1)
+    assert np.array_equal(np.sort(np.concatenate(parts)), np.arange(len(LABELS)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -6,10 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 import fastkl
-from fastkl.experiments import reproduce
 from fastkl.training import baselines, sites
 from fastkl.training.config import parse
-from fastkl.training.folder import RunFolder
+from fastkl.training.folder import RunFolder, find_run
 from fastkl.training.job import Job
 from tests.data.formats import write_classes
 from tests.training.command import fails, succeeds
@@ -113,15 +112,17 @@ def test_site_noise_rises_evenly_from_nothing():
     assert added == pytest.approx([0, 0.1, 0.2], abs=0.01)
 
 
-def test_the_papers_set_up_has_resnet_50_cells(tmp_path):
-    runs = reproduce.plan(["paper-setup"], "paper", tmp_path, {}).runs.values()
-    assert {(run.model, run.data, run.site_noise) for run in runs} == {
-        (model, data, beta)
-        for model in ("dropout-cnn", "resnet50")
-        for data in ("cifar10", "mnist")
-        for beta in (0.05, 0.1)
-    }
-    assert {run.paper_rho for run in runs if run.resplit} == {0.1, 0.5, 1}
+def test_fedalign_is_label_aware_unless_its_run_began_without(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"data": "cifar10", "method": "FedAlign"}
+    assert find_run(settings, "", None)[0].label_aware
+    earlier = parse(settings | {"label_aware": False})
+    folder = RunFolder(Path("runs", earlier.folder_name))
+    folder.write("run.json", {"format": 1})
+    (folder.path / "config.toml").write_text('data = "cifar10"\nmethod = "FedAlign"')
+    assert folder.config() == earlier
+    folder.write("run.json", {"format": 3})
+    assert find_run(settings, "", None)[0] == find_run(settings, "", folder.path)[0] == earlier
 
 
 @pytest.mark.parametrize(
