@@ -16,6 +16,7 @@ nav:
       - Getting started: index.md
       - command-line.md
       - data.md
+      - volumes.md
   - Guides:
       - optimizers.md
       - distributed.md

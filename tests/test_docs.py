@@ -11,6 +11,7 @@ from fastkl.training.folder import RunFolder
 from tests.data.formats import write_classes
 from tests.training.command import succeeds
 from tests.training.weights import tiny_pretrained
+from tests.volumes.scans import write_cases
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -62,6 +63,9 @@ def test_a_pages_commands_run(page, standard_data, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(standard_data)
     for folder in ("images", "hospitals/north", "hospitals/south"):
         write_classes(tmp_path / folder)
+    if page.name == "volumes.md":
+        write_cases(tmp_path / "Task04", 8, folders=("imagesTr", "labelsTr"))
+        write_cases(tmp_path / "Task04", 1, seed=1, folders=("imagesTs", "labelsTs"))
     for settings in blocks(page, "toml"):
         (tmp_path / "run.toml").write_text(settings)
     for command in commands(page):

@@ -32,7 +32,9 @@ class LocalData:
         """The indices of each patient's samples, if patients are the units."""
         if unit == "record":
             _warn_of_patients(client, dataset)
-        self.dataset: Any = OneByOne(dataset) if unit in ("record", "patient") else dataset
+        alone: Any = OneByOne if unit in ("record", "patient") else lambda each: each
+        self.dataset: Any = alone(dataset)
+        self._measured = alone(getattr(dataset, "for_statistics", dataset))
 
     def __len__(self) -> int:
         return len(self.dataset if self.patients is None else self.patients)
@@ -43,7 +45,8 @@ class LocalData:
         return np.concatenate([self.patients[unit] for unit in units])
 
     def subset(self, units: np.ndarray) -> Subset:
-        return Subset(self.dataset, self.samples_of(units).tolist())
+        """What a method's statistics see."""
+        return Subset(self._measured, self.samples_of(units).tolist())
 
     def groups_of(self, units: np.ndarray) -> list[np.ndarray] | None:
         """Where each patient's samples are in `subset(units)`."""
