@@ -32,7 +32,7 @@ FASTKL = [
     ("RelayAdam", "ring", {"message_bits": 4}),
     ("RelayAdam", "ring", {"message_bits": 4, "overlap": True}),
     ("CorrectedAdam", "ring", {}),
-    ("KLAdam", "ring", {}),
+    ("KLAdam", "ring", {"precision_every": 1}),
     ("EuclideanAdam", "exponential", {}),
 ]
 

@@ -28,7 +28,6 @@ SLOW_LINK_MS = {
     **dict.fromkeys(("PowerSGD-rank4", "PowerSGD-rank16"), 1643),
     **dict.fromkeys(("Accumulating", "DiLoCo"), 493),
     "CorrectedAdam": 435,
-    "KLAdam": 445,
 }
 """The column "ms, computing" of `ROUND_TRIP=40 benchmarks/slow_link.sh 8`."""
 
