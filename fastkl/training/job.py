@@ -50,8 +50,6 @@ class Job:
         prepared = load()
         config = config.suited_to(prepared.has_volumes)
         name, parts = config.model or prepared.task.default_model, _parts(config, prepared)
-        if config.label_aware and prepared.task.has_findings:
-            raise ValueError("label_aware needs one class for each image, and these have findings")
         task = replace(prepared.task, class_weights=_class_weights(config, prepared, parts, device))
         footprint.require_room(config, name, task, prepared.shape, len(parts), device.type == "cpu")
         if transforms is not None and parts:

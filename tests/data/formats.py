@@ -67,11 +67,11 @@ def disc(height, width, radius):
     return (rows - height / 2) ** 2 + (columns - width / 2) ** 2 < radius**2
 
 
-def write_masks(folder, count=40):
+def write_masks(folder, count=40, shade=60):
     """As Kvasir-SEG has them: JPEG, of mixed sizes, with masks in three channels."""
     for index in range(count):
         mask = disc(40 + index % 3, 48, 5 + index % 13)[..., None].repeat(3, 2)
-        save(folder / "images" / f"c{index}.jpg", (60 + 120 * mask).astype(np.uint8))
+        save(folder / "images" / f"c{index}.jpg", (shade + 120 * mask).astype(np.uint8))
         save(folder / "masks" / f"c{index}.jpg", (255 * mask).astype(np.uint8), quality=95)
 
 

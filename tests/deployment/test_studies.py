@@ -143,7 +143,8 @@ def test_relayed_gossip_equals_its_simulation_with_every_images_outcome(tmp_path
 def test_masks_equal_their_simulation(method, tmp_path):
     settings = {"data": "masks", "model": "small-unet", "size": 16, "evaluations": 1, **method}
     for number, name in enumerate(SITES):
-        write_masks(tmp_path / "hospitals" / name, 10 + 5 * number)
+        # A simulation would not score one site's copy of another's training image.
+        write_masks(tmp_path / "hospitals" / name, 10 + 5 * number, shade=60 + 5 * number)
     init(tmp_path, smallest_count=1, **settings)
     run_study(tmp_path)
     assert_same_metrics(tmp_path, assert_equals_the_simulation(tmp_path, settings))

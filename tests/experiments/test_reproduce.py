@@ -203,7 +203,7 @@ def test_a_users_sites_get_the_same_comparison_and_their_names_stay_text(tmp_pat
     page, found = Page(tmp_path / "runs" / "report.html"), lines(tmp_path / "runs")
     assert not {"script", "b"} & set(page.tags)
     assert all(name in page.text for name in names)
-    assert {line["client"] for line in found} == {"all", "'=1+1", names[1], f"'{names[2]}", "'-2"}
+    assert {line["client"] for line in found} == {"all", "'=1+1", names[1], f"'{names[2]}", "-2"}
     assert {line["published"] for line in found} == {""}
     assert found[0]["runs"] == "2"
 

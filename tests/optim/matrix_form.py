@@ -3,7 +3,7 @@ they are quick enough to run on every graph."""
 
 import numpy as np
 
-from fastkl.optim import kl_adam, stability
+import fastkl.optim.corrected_adam as rule, stability
 
 
 def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, every=8):
@@ -25,7 +25,7 @@ def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, ever
         x = h = x - (1 - share) * m / local
         if t % local:
             continue
-        if t // local <= kl_adam.WARM_UP_ROUNDS or t // local % every == 0:
+        if t // local <= rule.WARM_UP_ROUNDS or t // local % every == 0:
             edges, v = w * np.minimum(s.T[:, None], s.T[..., None]), w @ v
             degrees = edges.sum(2).T
         step = bank + y / s + d

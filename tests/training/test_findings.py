@@ -99,7 +99,6 @@ def test_every_method_learns_findings(settings):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--method=FedAlign", "--label-aware"], "label_aware needs one class"),
         (["--privacy=patient", "--class-weights=balanced"], "findings can't be balanced"),
         (["--classes=a,b"], "leave classes out"),
         (["--columns=MRN"], "is not like"),

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -100,7 +101,7 @@ def test_a_site_without_patients_is_named():
     write_classes(Path("sites/south"))
     private = "--method=FedAvg", "--privacy=patient", "--epsilon=1"
     message = fails("train", "--data=sites", "--root=sites", *private)
-    assert "no patient for [south/cat" in message
+    assert re.search(r"\[south/cat[^]]*\] have no patient", message)
 
 
 def test_site_noise_rises_evenly_from_nothing():
