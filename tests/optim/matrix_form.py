@@ -3,7 +3,8 @@ they are quick enough to run on every graph."""
 
 import numpy as np
 
-import fastkl.optim.corrected_adam as rule, stability
+from fastkl.optim import corrected_adam as rule
+from fastkl.optim import stability
 
 
 def corrected_adam(graph, gradient, rates, size, weight_decay=0.0, local=1, every=8):

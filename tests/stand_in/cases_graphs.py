@@ -91,7 +91,7 @@ def test_a_step_of_the_compiled_loop_is_two_replays(method, command):
     settings = prepared(command | {"method": method, "compile": True})
     job = Job.of(parse(settings | {"data": "sites", "root": "hospitals"}))
     steps = GossipTraining(job, Path("run")).run()
-    list(itertools.islice(steps, 3))
+    list(itertools.islice(steps, 4))  # KLAdam records another graph when its warm-up ends.
     with streams.counting() as counts:
         next(steps)
     # The launches copy the step's indices and crops in, and its losses out.
