@@ -144,7 +144,8 @@ def test_baselines_are_the_joint_run_with_one_client_and_share_its_report():
     assert "north alone: step 40/40" in output
     assert "pooled: step 40/40" in output
     uneven = RunFolder(Path("uneven"))
-    uneven.write("partition.json", {"clients": [{"name": n, "train": n} for n in ("a", "bbbbb")]})
+    clients = [{"name": name, "train": name} for name in ("a", "bbbbb")]
+    uneven.write("partition.json", {"shape": [3, 8, 8], "clients": clients})
     assert [config.epochs for _, config, _ in planned(uneven, parse(OWN))] == [30, 10, 10]
     private = "--privacy=record", "--epsilon=5", "--rounds=1", "--batch-size=99", "--baselines"
     output = succeeds(*own, "--root=./sites/", "--method=FedAvg", *private, "--out=runs/b")
