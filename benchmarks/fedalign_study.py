@@ -9,19 +9,14 @@ aligned images, where the library maps every batch anew.
 
 import contextlib
 import ctypes
-import functools
 import math
-import os
-import shlex
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 
+from benchmarks.native import compiled_pass
 from fastkl.cli import app
 from fastkl.federated.client import Client
 from fastkl.federated.modes import record_level
@@ -30,8 +25,7 @@ from fastkl.nn.tensors import flattened
 
 _SHAPES = [(16, 3, 4, 4), (16,), (32, 16, 2, 2), (32,), (64, 32, 2, 2), (64,), (10, 1024), (10,)]
 _SIZES = [math.prod(shape) for shape in _SHAPES]
-_FLAGS = "-std=c++17 -O3 -march=native -mtune=generic -mprefer-vector-width=512 -fopenmp-simd"
-_FLAGS += " -ffp-contract=fast -shared -fPIC"
+_FLAGS = "-mprefer-vector-width=512", "-fopenmp-simd"
 _load_batch = Client._load_batch
 
 
@@ -42,7 +36,7 @@ def gradient_sum(params, inputs, targets, dropout, clip=math.inf):
     held = [_channels_last(each) for each in (inputs.float(), targets, dropout, *params)]
     addresses = [ctypes.c_void_p(each.data_ptr()) for each in held]
     total = torch.zeros(sum(_SIZES))
-    loss = _library().dropout_cnn_pass(
+    loss = compiled_pass("dropout_cnn_pass", *_FLAGS)(
         len(inputs), *addresses[:3], (ctypes.c_void_p * 8)(*addresses[3:]),
         ctypes.c_float(clip), ctypes.c_void_p(total.data_ptr()),
     )  # fmt: skip
@@ -98,18 +92,6 @@ def _kept_batch(client, indices):
 def _channels_last(tensor):
     form = torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
     return tensor.contiguous(memory_format=form)
-
-
-@functools.cache
-def _library():
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    source = Path(__file__).with_name("dropout_cnn_pass.cpp")
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "pass.so")
-        subprocess.run([*compiler, *_FLAGS.split(), source, "-o", built], check=True)
-        library = ctypes.CDLL(str(built))
-    library.dropout_cnn_pass.restype = ctypes.c_float
-    return library
 
 
 if __name__ == "__main__":

@@ -1,23 +1,16 @@
 """The ResNet-20's forward and backward pass in C++, which lets one core afford long studies."""
 
 import ctypes
-import functools
-import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.native import compiled_pass
 from fastkl.training.batches import Batch
 
 _SHAPE, _AT_A_TIME = (3, 16, 16), 16
-_FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno"]
-# GCC's code for AMD's Zen 3 is a third slower than its generic code.
-_FLAGS += ["-mtune=generic", "-funroll-loops"]
+_FLAGS = "-fno-math-errno", "-funroll-loops"
 
 
 class ResNet20Clients:
@@ -50,27 +43,10 @@ class _Pass:
             param.grad = gradient
         data = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (pixels, labels))
         addresses = map(_addresses, (self._params, self._gradients))
-        loss: float = _library().resnet20_pass(count, len(self._params[-1]), *data, *addresses)
-        return loss
+        run = compiled_pass("resnet20_pass", *_FLAGS)
+        return run(count, len(self._params[-1]), *data, *addresses)
 
 
 def _addresses(tensors: Iterable[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
     addresses = [tensor.data_ptr() for tensor in tensors]
     return (ctypes.c_void_p * len(addresses))(*addresses)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    """Built for this CPU, in a few seconds."""
-    compiler, source = shlex.split(os.environ.get("CXX", "c++")), Path(__file__).with_suffix(".cpp")
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "resnet20_pass.so")
-        command = [*compiler, *_FLAGS, "-shared", "-fPIC", str(source), "-o", str(built)]
-        try:
-            subprocess.run(command, check=True, capture_output=True, text=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            reason = getattr(error, "stderr", error)
-            raise ValueError(f"can't build the C++ pass: {reason}") from error
-        library = ctypes.CDLL(str(built))
-    library.resnet20_pass.restype = ctypes.c_float
-    return library

@@ -12,6 +12,7 @@ from fastkl.experiments import runner
 from fastkl.training import networks, sites
 from fastkl.training.config import Config
 from fastkl.training.job import choose_device
+from fastkl.training.methods import CENTRALIZED
 from fastkl.training.task import BinarySegmentation, Classification, Task
 
 # Training images, their shape and their classes, so that nothing is read or downloaded.
@@ -145,7 +146,7 @@ def _training_bytes(config: Config, name: str, network: _Network) -> int:
     if config.federated:
         per_sample = 2 * config.batch * config.clips_samples
         return (_VECTORS + clients + per_sample) * network.weights + activations
-    clients = 1 if config.method.startswith("Centralized") else clients
+    clients = 1 if config.method in CENTRALIZED else clients
     together = clients if config.compile or name in networks.BATCHED else 1
     return _VECTORS * (clients + 1) * network.weights + together * activations
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
@@ -151,8 +152,7 @@ def plot_long(entries: Sequence[Entry], path: Path) -> None:
     axes.set(ylim=(0, None), title="ResNet-20 on CIFAR-100, a ring of eight at α = 0.01")
     axes.set_xticks(list(lengths), lengths.values())
     axes.minorticks_off()
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    _lighten(axes)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -189,8 +189,7 @@ def plot_points(points: Sequence[Point], path: Path) -> None:
     by_time.set(xlim=(0, None), xlabel="Milliseconds for a batch on the 40 ms link, 400 computing")
     for axes in both:
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+        _lighten(axes)
     figure.suptitle("ResNet-20 on CIFAR-100, eight clients with almost no classes in common")
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=130)
@@ -222,9 +221,13 @@ def plot_demo(entries: Sequence[Entry], path: Path) -> None:
     right.set(xlabel="Step", ylabel="Mean squared distance from the mean", title="Consensus error")
     left.legend(loc="lower right", frameon=False)
     for axes in (left, right):
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+        _lighten(axes)
     figure.savefig(path, dpi=130)
+
+
+def _lighten(axes: Axes) -> None:
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _grid(entries: Sequence[Entry], describe: Callable[[Entry], str]) -> str:
