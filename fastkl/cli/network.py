@@ -1,5 +1,6 @@
 """The commands of a study across institutions."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +13,9 @@ from fastkl.cli import tables
 from fastkl.cli.messages import as_messages, showing_news
 from fastkl.cli.status import StatusDisplay
 from fastkl.comm import DivergenceError
-from fastkl.deployment import coordinator, disclosure, folders, site
+from fastkl.deployment import coordinator, disclosure, evaluation, folders, site
 from fastkl.deployment.enrolment import Enrolment
+from fastkl.deployment.history import UNITS, Budget, History
 from fastkl.deployment.study import Study
 from fastkl.network import key_requests
 from fastkl.network.settings import COORDINATOR, KEY
@@ -28,6 +30,14 @@ network = typer.Typer(
 _RETURN = "Interrupted. Run the same command to return to the study."
 _HEADLINES = {"balanced_accuracy", "dice"}
 Out = Annotated[Path, typer.Option(file_okay=False, help="The run's folder. Keep it the same.")]
+StudyFile = Annotated[
+    Path | None,
+    typer.Option("--study", help="Your own copy of a study. By default, the one in the folder."),
+]
+State = Annotated[
+    Path | None,
+    typer.Option(file_okay=False, help="For the records, if the member's folder is read-only."),
+]
 
 
 @network.command()
@@ -84,6 +94,26 @@ def show(folder: Annotated[Path, typer.Argument(help="This member's folder.")]) 
         typer.echo(f"  Sites      {', '.join(member.sites)}")
         if revoked := [member.sites[site] for site in sorted(member.revoked)]:
             typer.echo(f"Only the coordinator knows that these are revoked: {', '.join(revoked)}")
+
+
+@network.command()
+def budget(
+    folder: Annotated[Path, typer.Argument(help="This site's folder.")],
+    cap: Annotated[
+        float | None, typer.Option(help="The most ε that all studies may spend. inf lifts it.")
+    ] = None,
+    delta: Annotated[float, typer.Option(help="With --cap, the most δ.")] = 1e-4,
+    unit: Annotated[str, typer.Option(help=f"With --cap: {', '.join(UNITS)}.")] = "patient",
+    state: State = None,
+) -> None:
+    """List this site's studies with the ε that they have spent, and set a cap on it."""
+    with as_messages():
+        history = History(keys.load_member(folder), state)
+        if cap is not None:
+            history.set_cap(None if cap == math.inf else Budget(unit, cap, delta))
+        for entry in history.entries().values():
+            typer.echo(entry)
+        typer.echo("\n".join(history.summary()))
 
 
 def _show_requests(requests: Path | None, names: Collection[str]) -> None:
@@ -155,24 +185,33 @@ def _change(
 
 def serve(
     folder: Annotated[Path, typer.Argument(help="The coordinator's folder, from network init.")],
+    study: StudyFile = None,
     out: Out = Path("run"),
     address: Annotated[
-        str | None, typer.Option(help="HOST:PORT to listen on, in place of the study's port.")
+        str | None, typer.Option(help="HOST:PORT to listen on, in place of the network's port.")
     ] = None,
+    state: State = None,
 ) -> None:
     """Coordinate a study. The same command resumes it."""
     with as_messages(_RETURN):
-        enrolment, run = Enrolment.of(folder, True, address), RunFolder(out)
-        _describe(enrolment.study)
-        was_finished = run.finished
+        enrolment = Enrolment.of(_member(folder, address, coordinator=True), study, state, out)
+        run = RunFolder(out)
+        _introduce(enrolment)
+        was_finished = run.finished and not coordinator.awaited(enrolment, run)
         torch.set_flush_denormal(True)
         with StatusDisplay(enrolment.study.config) as display, showing_news():
-            coordinator.serve(enrolment, run, display.watch, display.follow)
+            if enrolment.study.evaluate:
+                evaluation.serve(enrolment, run)
+            else:
+                coordinator.serve(enrolment, run, display.watch, display.follow)
         _conclude(enrolment, run, was_finished)
         if waiting := coordinator.awaited(enrolment, run):
+            what = "confirm saving the final model. If one lacks it, run"
+            if enrolment.study.evaluate:
+                what = "answer. To add a site's scores, run"
             typer.echo(
-                f"Warning: {', '.join(waiting)} did not confirm saving the final model. If one "
-                "lacks it, run this command again while that site runs its own.",
+                f"Warning: {', '.join(waiting)} did not {what} this command again while that site "
+                "runs its own.",
                 err=True,
             )
 
@@ -180,10 +219,12 @@ def serve(
 def join(
     folder: Annotated[Path, typer.Argument(help="This site's folder, from network init.")],
     root: Annotated[Path, typer.Option(help="This site's labelled images.")],
+    study: StudyFile = None,
     out: Out = Path("run"),
     address: Annotated[
-        str | None, typer.Option(help="HOST:PORT to dial, in place of the study's.")
+        str | None, typer.Option(help="HOST:PORT to dial, in place of the network's.")
     ] = None,
+    state: State = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     stream: Annotated[
         bool | None, typer.Option(help="Read images as they are needed. By default, if many.")
@@ -197,22 +238,44 @@ def join(
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
-        enrolment, run = Enrolment.of(folder, False, address), RunFolder(out)
-        _describe(enrolment.study)
+        enrolment = Enrolment.of(_member(folder, address, coordinator=False), study, state, out)
+        run = RunFolder(out)
+        _introduce(enrolment)
         was_finished = run.finished
         torch.set_flush_denormal(True)
         local = {"device": device, "stream": stream, "workers": workers}
         local |= {"columns": columns} if columns else {}
         with StatusDisplay(enrolment.study.config) as display, showing_news():
-            site.join(enrolment, root.expanduser(), run, display.watch, **local)
+            if enrolment.study.evaluate:
+                evaluation.join(enrolment, root.expanduser(), run, **local)
+            else:
+                site.join(enrolment, root.expanduser(), run, display.watch, **local)
         _conclude(enrolment, run, was_finished)
+        if enrolment.study.config.privacy != "none":
+            typer.echo("\n".join(enrolment.history.summary()))
+
+
+def _member(folder: Path, address: str | None, coordinator: bool) -> keys.Member:
+    member = keys.load_member(folder, address)
+    if member.is_coordinator != coordinator:
+        owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
+        raise ValueError(f"{folder} belongs to {owner}, which runs fastkl {command}")
+    return member
+
+
+def _introduce(enrolment: Enrolment) -> None:
+    typer.echo(f'This is "{enrolment.study.name}", whose fingerprint is {enrolment.fingerprint}.')
+    _describe(enrolment.study)
 
 
 def _describe(study: Study) -> None:
     config = study.config
     length = f"{config.rounds} rounds" if config.federated else f"{config.epochs} epochs"
     model = config.model or study.task.default_model
-    typer.echo(f"The study trains {model} by {config.method} for {length}. Who can learn what:")
+    start = f", starting from {config.weights}" if config.weights else ""
+    work = f"trains {model} by {config.method} for {length}{start}"
+    work = f"only scores the model of {study.evaluate}" if study.evaluate else work
+    typer.echo(f"The study {work}. Who can learn what:")
     for line in disclosure.lines(study):
         typer.echo(f"  - {line}")
 
@@ -224,8 +287,8 @@ def _conclude(enrolment: Enrolment, run: RunFolder, was_finished: bool) -> None:
     if was_finished:
         typer.echo("This study was already finished.")
     tables.show_choice(result)
-    if evaluation := Evaluation.of_run(run):
-        tables.show_scores(evaluation, by_site=True)
+    if scores := Evaluation.of_run(run):
+        tables.show_scores(scores, by_site=True)
     elif enrolment.member.is_coordinator:
         names = [each["name"] for each in run.read("partition.json")["clients"]]
         scored = run.scored([each.get("images", 0) for each in result["clients"]])

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from fastkl import federated, network
@@ -19,7 +18,6 @@ from fastkl.federated.coordinator import LONGEST_FAREWELL
 from fastkl.training import methods, train
 from fastkl.training.folder import RunFolder
 from fastkl.training.job import Job, TrainingResult
-from fastkl.training.sites import Sites
 
 StatusCallback = Callable[[Callable[[], network.Status]], None]
 """Is given a function that tells, from any thread, who is connected."""
@@ -29,21 +27,12 @@ def serve(
     enrolment: Enrolment, folder: RunFolder, watch: train.ProgressCallback, show: StatusCallback
 ) -> None:
     """Starts the study, resumes it, or hands its final model to the sites that lack it."""
-    member, study = enrolment
-    config = study.config_with(root=str(member.folder), device="cpu")
+    config = enrolment.study.config_with(root=str(enrolment.member.folder), device="cpu")
     folder.require_free_for(config, enrolment.identity)
     if folder.finished and not awaited(enrolment, folder):
         return
-    enrolment.require_own_ledger(folder)
-    held = folder.read("partition.json") if (folder.path / "partition.json").exists() else None
-    # The folder's order stands, since its lines of metrics follow it.
-    names = [client["name"] for client in held["clients"]] if held else []
-    names += [name for name in member.sites if name not in names]
-    no_images = Sites(study.task, names, [], [], np.empty(0, np.int64), study.reader, "")
-    job = enrolment.job(config, lambda: no_images)
-    description = record.description(job, names)
-    with folder.claimed(config, held or description, member.network_id, enrolment.identity):
-        folder.write("partition.json", description)
+    enrolment.require_room(folder)
+    with record.claimed(enrolment, config, folder) as job:
         if config.federated:
             with (
                 _ServedStudy(job, folder.checkpoints, enrolment) as server,
@@ -51,7 +40,7 @@ def serve(
             ):
                 # It names the sites that finished before a restart too. The receipts know better.
                 warnings.filterwarnings("ignore", "the run is over, but")
-                enrolment.keep_ledger_in(folder)
+                enrolment.begin(folder)
                 show(server.status)
                 server.complete(Record(job, folder), awaited(enrolment, folder), watch)
         else:

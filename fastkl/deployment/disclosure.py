@@ -11,6 +11,11 @@ _SUBTRACTION = "Whoever knows a sum's other terms can subtract them, as either s
 
 def lines(study: Study) -> Iterator[str]:
     config = study.config
+    if study.card is not None:
+        yield "The coordinator learns when each site is connected. No model or update is sent."
+        yield _scores(study)
+        yield "No noise is added to the scores, and no ε covers them."
+        return
     unit = "patients" if config.privacy == "patient" else "images"
     yield (
         f"Every member learns each site's name, its number of {unit} and when it is connected, "
@@ -44,10 +49,11 @@ def _through_a_server(config: Config) -> Iterator[str]:
         yield f"{_AUTHORITY}, and the coordinator not to ask for sums that differ by one site."
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
-    if config.label_aware and config.data == "classes" and not config.labels:
+    one_class = config.data == "classes" and not config.labels
+    if config.label_aware and one_class:
         yield "It reads the class shares, and each class's pixel statistics, only in a masked sum."
     yield f"Every site gets each round's model, which follows from the sum. {_SUBTRACTION}"
-    if config.balances and config.clips_samples and config.data == "classes" and not config.labels:
+    if config.balances and config.clips_samples and one_class:
         yield "Each site sends its noised class counts likewise, and all learn the pooled shares."
     if config.method == "FedRDN":
         yield "Every member learns the mean and the deviation of each site's pixels."
@@ -58,7 +64,7 @@ def _scores(study: Study) -> str:
     if study.share_scores == "none":
         return f"No {split} score leaves a site."
     start = "The coordinator is sent"
-    if not study.config.federated:
+    if not study.config.federated and study.card is None:
         start += " each site's training loss, and"
     if study.share_scores == "images":
         return f"{start} each {split} image's label and prediction, without its name."

@@ -1,50 +1,96 @@
-"""What a member's folder says that its owner is to run."""
+"""One member's part in one study: its keys, its own copy of the study, and where it starts."""
 
-import secrets
-from collections.abc import Callable
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import safetensors.torch
 
 from fastkl import network
+from fastkl.deployment import disclosure
 from fastkl.deployment import study as studies
+from fastkl.deployment.history import History
 from fastkl.deployment.study import Study
-from fastkl.storage import files
-from fastkl.storage.settings import read_json
-from fastkl.training import networks
+from fastkl.network import certificates
+from fastkl.network.member import in_study
+from fastkl.network.settings import SENT
+from fastkl.network.study import digests, fingerprint
 from fastkl.training.config import Config
 from fastkl.training.folder import RunFolder, read_tensors
 from fastkl.training.job import Job
 from fastkl.training.sites import Sites
 
 WEIGHTS = "weights.safetensors"
-"""A pretrained model's starting point. It travels with the keys, so no member downloads it."""
-_BUDGET, _BUDGET_FORMAT = "budget.json", 1
+"""The first study's starting point. It travels with the keys, so no member downloads it."""
+_DESCRIPTION, _FORMAT = "study.json", 1
+_DECIDE_THE_START = {"model", "weights", "data", "classes", "labels", "size", "channels", "seed"}
 
 
 class Enrolment(NamedTuple):
-    """A member's keys, and the study in its own folder, which is the only one that it runs."""
+    """A member runs only a study that it holds itself."""
 
     member: network.Member
     study: Study
+    history: History
+    first: bool = True
+    """Whether it is the study in the member's folder."""
+    handed_out: bool = True
+    """Whether it starts as that one did, and so from the folder's weights."""
 
     @classmethod
-    def of(cls, folder: Path, coordinator: bool, address: str | None = None) -> "Enrolment":
-        member = network.load_member(folder, address)
-        if member.is_coordinator != coordinator:
-            owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
-            raise ValueError(f"{folder} belongs to {owner}, which runs fastkl {command}")
-        if member.study is None:
-            raise FileNotFoundError(f"{folder} has no study.toml: see fastkl network init")
-        return cls(member, studies.read(member.study, member.format))
+    def of(
+        cls,
+        member: network.Member,
+        file: Path | None = None,
+        state: Path | None = None,
+        out: Path | None = None,
+    ) -> "Enrolment":
+        """`state` is for what outlasts a run. If the member's folder is read-only, `out` serves."""
+        own = None if member.study is None else studies.read(member.study, member.format)
+        is_first = file is None or digests(file) == member.study_digests
+        if (study := own if file is None or is_first else studies.read(file)) is None:
+            raise FileNotFoundError(f"{member.folder} has no study.toml: give --study")
+        if state is None and not os.access(state := member.folder, os.W_OK) and out is not None:
+            if study.config.privacy != "none":
+                raise PermissionError(
+                    f"{member.folder} is read-only, and a private study needs a record of its "
+                    "budget that outlasts --out: give --state, a folder that all studies share"
+                )
+            state = out
+        history = History(member, state)
+        handed_out = own is not None and _start_of(own) == _start_of(study)
+        if file is not None and not is_first:
+            member = in_study(member, file, study.quorum, study.silence)
+            if study.source is not None and not handed_out:
+                # Each member may keep the file where it likes, but it must hold the same weights.
+                held = {"evaluate" if study.card else "weights": _digest(study.model_file)}
+                member = replace(member, study_digests=member.study_digests | held)
+        member = replace(member, log=state.absolute() / SENT)
+        return cls(member, study, history, is_first, handed_out)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the study's settings, and of the model that it names."""
+        return fingerprint(self.member.study_digests)
 
     @property
     def identity(self) -> dict[str, str]:
-        return {"name": self.member.name, "network": self.member.network_id}
+        """Whose run a folder holds."""
+        study = {} if self.first else {"study": self.fingerprint}
+        return {"name": self.member.name, "network": self.member.network_id} | study
 
     def job(self, config: Config, load: Callable[[], Sites]) -> Job:
-        job = Job.on(config, load, pretrained=False)
+        """With a server, the sites are sent the model in every round."""
         starts_it = self.member.is_coordinator or not config.federated
-        if networks.is_pretrained(job.model_name) and starts_it:
+        if not self.handed_out or not config.starts_trained:
+            trains = starts_it and self.study.card is None
+            return Job.on(config, load, trains and (self.study.source or True))
+        job = Job.on(config, load, weights=False)
+        if starts_it:
             file = self.member.folder / WEIGHTS
             if not file.is_file():
                 raise FileNotFoundError(f"{file} is missing: copy the member's folder whole")
@@ -54,22 +100,48 @@ class Enrolment(NamedTuple):
                 raise ValueError(f"{file} does not hold the weights of {job.model_name}") from None
         return job
 
-    def require_own_ledger(self, run: RunFolder) -> None:
-        """A private study goes on only in the run that holds what it has spent."""
-        mine, its = self.member.folder / _BUDGET, run.path / _BUDGET
-        if mine.exists() and not (its.exists() and its.read_bytes() == mine.read_bytes()):
-            note = read_json(mine)
-            files.require_format(mine, note, _BUDGET_FORMAT)
-            raise ValueError(
-                f"the privacy ledger of {self.member.name} is in {note['run']}, and another folder "
-                "would spend the budget again: give that folder as --out, wherever it is now"
-            )
+    @contextlib.contextmanager
+    def claimed(
+        self, run: RunFolder, config: Config, partition: dict[str, Any], data: str
+    ) -> Iterator[None]:
+        """Locks the run's folder, and says in it which study it is of."""
+        with run.claimed(config, partition, data, self.identity):
+            run.write(_DESCRIPTION, self._description())
+            yield
 
-    def keep_ledger_in(self, run: RunFolder) -> None:
-        """Before anything is released. The same note in both folders survives moving either."""
-        self.require_own_ledger(run)
-        mine = self.member.folder / _BUDGET
-        if self.study.config.privacy != "none" and not mine.exists():
-            note = {"format": _BUDGET_FORMAT, "run": str(run.path.resolve())}
-            run.write(_BUDGET, note | {"id": secrets.token_hex(16)})
-            files.write(mine, (run.path / _BUDGET).read_bytes())
+    def require_room(self, run: RunFolder, images: str | None = None) -> None:
+        """Before it connects. `images` is the fingerprint of a site's data."""
+        self.history.require_room(self.fingerprint, self.study, run, images)
+
+    def begin(self, run: RunFolder, images: str | None = None) -> None:
+        """Once it is admitted, so that a study that is refused takes none of the budget."""
+        self.history.begin(self.fingerprint, self.study, run, images)
+
+    def _description(self) -> dict[str, Any]:
+        study, start = self.study, None
+        if study.source is not None:
+            digest = self.member.study_digests["evaluate" if study.card else "weights"]
+            start = {"weights": str(study.source), "fingerprint": certificates.spoken(digest)}
+        return {
+            "format": _FORMAT,
+            "name": study.name,
+            "fingerprint": self.fingerprint,
+            "sites": self.member.sites,
+            "share_scores": study.share_scores,
+            "smallest_count": study.smallest_count,
+            "quorum": study.quorum,
+            "disclosure": list(disclosure.lines(study)),
+            "start": start,
+            "evaluation": study.card is not None,
+        }
+
+
+def _start_of(study: Study) -> dict[str, Any]:
+    return study.config.model_dump(include=_DECIDE_THE_START) | {"evaluate": study.evaluate}
+
+
+def _digest(file: Path) -> str:
+    """A run's model has the same tensors at every member, and other notes."""
+    if file.suffix != ".safetensors":
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    return hashlib.sha256(safetensors.torch.save(read_tensors(file)[0])).hexdigest()

@@ -13,10 +13,10 @@ from fastkl.data import ImageSet
 from fastkl.deployment import study as studies
 from fastkl.deployment.enrolment import WEIGHTS
 from fastkl.deployment.study import Study
-from fastkl.network.settings import COORDINATOR, STUDY, read_settings
+from fastkl.network.settings import COORDINATOR, STUDY
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
-from fastkl.training import methods, networks
+from fastkl.training import methods
 from fastkl.training.federated_training import FederatedTraining
 from fastkl.training.job import Job
 from fastkl.training.sites import ClientDataset, Sites
@@ -29,14 +29,14 @@ def create(
 ) -> Study:
     """Builds the study's model first, so that what can't work is refused before any key exists."""
     study = studies.read(file)
+    if study.card is not None:
+        raise ValueError(f"{file} only evaluates a model: give it to serve and join as --study")
     # Sorted, as a simulation numbers the folders of these sites.
     names = sorted(sites)
     if len(names) < 2:
         raise ValueError(f"a study needs two sites or more, and has only {names}")
     config = study.config_with(device="cpu")
-    if config.weights is not None and (beside := file.parent / config.weights).is_file():
-        config = config.model_copy(update={"weights": str(beside)})
-    job = Job.on(config, lambda: _with_blank_images(study, names))
+    job = Job.on(config, lambda: _with_blank_images(study, names), study.source or True)
     _rehearse(job)
     network.create_network(
         out,
@@ -47,7 +47,7 @@ def create(
         timeout=study.silence,
         requests=requests,
     )
-    if networks.is_pretrained(job.model_name):
+    if config.starts_trained:
         state = {name: value.contiguous() for name, value in job.model.state_dict().items()}
         files.write(out / COORDINATOR / WEIGHTS, safetensors.torch.save(state))
         for name in names:
@@ -93,13 +93,11 @@ def renew(out: Path, name: str, requests: Path | None) -> Path:
 
 def require_same_study(file: Path, out: Path) -> None:
     if read_toml(file) != read_toml(out / COORDINATOR / STUDY):
-        raise ValueError(f"{file} is not the study in {out}: another study needs a new network")
+        raise ValueError(
+            f"{file} is not the study in {out}: give another to serve and join as --study"
+        )
 
 
 def _hand_out_weights(out: Path, site: str) -> None:
-    """With a server, the sites are sent the model in every round."""
-    weights, folder = out / COORDINATOR / WEIGHTS, out / site
-    if weights.exists():
-        study = studies.read(folder / STUDY, read_settings(folder)["format"])
-        if not study.config.federated:
-            files.write(folder / WEIGHTS, weights.read_bytes())
+    if (weights := out / COORDINATOR / WEIGHTS).exists():
+        files.write(out / site / WEIGHTS, weights.read_bytes())

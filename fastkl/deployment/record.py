@@ -1,13 +1,20 @@
 """The coordinator's run folder, which is made of what the sites tell it."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fastkl.deployment import scores
+from fastkl.deployment.enrolment import Enrolment
+from fastkl.deployment.study import Study
 from fastkl.training import metrics, train
+from fastkl.training.config import Config
 from fastkl.training.folder import RunFolder
 from fastkl.training.job import Job, TrainingResult
+from fastkl.training.sites import Sites
 from fastkl.training.task import Outcomes
 
 
@@ -59,10 +66,25 @@ class Record:
         """A site may be added while the study runs."""
         if added := [name for name in names if name not in self._names]:
             self._names += added
-            self._folder.write("partition.json", description(self._job, self._names))
+            self._folder.write("partition.json", description(self._job.sites, self._names))
 
 
-def description(job: Job, names: Sequence[str]) -> dict[str, Any]:
+@contextlib.contextmanager
+def claimed(enrolment: Enrolment, config: Config, folder: RunFolder) -> Iterator[Job]:
+    """Locks the coordinator's run folder, and gives its job, which has no images."""
+    member, study = enrolment.member, enrolment.study
+    held = folder.read("partition.json") if (folder.path / "partition.json").exists() else None
+    # The folder's order stands, since its lines of metrics follow it.
+    names = [client["name"] for client in held["clients"]] if held else []
+    names += [name for name in member.sites if name not in names]
+    no_images = Sites(study.task, names, [], [], np.empty(0, np.int64), study.reader, "")
+    job, partition = enrolment.job(config, lambda: no_images), description(study, names)
+    with enrolment.claimed(folder, config, held or partition, member.network_id):
+        folder.write("partition.json", partition)
+        yield job
+
+
+def description(of: Study | Sites, names: Sequence[str]) -> dict[str, Any]:
     """In the form of a run's partition, but with no site's files or counts."""
     clients = [{"name": name, "train": [], "test": []} for name in names]
-    return {"shape": list(job.sites.shape), "labels": job.task.group_names, "clients": clients}
+    return {"shape": list(of.reader.shape), "labels": of.task.group_names, "clients": clients}

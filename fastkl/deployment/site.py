@@ -1,9 +1,12 @@
 """A site's part in a study, from its own images to its own run folder."""
 
+import functools
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fastkl.deployment import site_gossip
 from fastkl.deployment.enrolment import Enrolment
@@ -26,20 +29,45 @@ def join(
     folder.require_free_for(config, enrolment.identity)
     if folder.finished:
         folder.require_data(config.root, None, sites.fingerprint_of(config, folder.earlier))
-        return
-    enrolment.require_own_ledger(folder)
-    job = enrolment.job(config, lambda: _own_images(enrolment, config, folder))
+        return enrolment.history.finish(enrolment.fingerprint, folder.read("result.json"))
+    enrolment.require_room(folder)
+    job = enrolment.job(config, lambda: _unseen(enrolment, _own_images(enrolment, config, folder)))
     if not folder.exists:
         job.sites.require_readable()
-    with folder.claimed(config, job.sites.description(), job.sites.fingerprint, enrolment.identity):
+    enrolment.require_room(folder, images := job.sites.fingerprint)
+    begin = functools.cache(lambda: enrolment.begin(folder, images))
+
+    def admitted(*progress: Any) -> None:
+        """A training's first report comes before its first step."""
+        begin()
+        watch(*progress)
+
+    with enrolment.claimed(folder, config, job.sites.description(), images):
         if config.federated:
             with SiteRounds(job, folder.checkpoints, enrolment) as rounds:
-                enrolment.keep_ledger_in(folder)
-                train.complete(job, rounds, folder, watch)
+                train.complete(job, rounds, folder, admitted)
                 rounds.confirm()
         else:
-            site_gossip.complete(job, folder, enrolment, watch)
+            site_gossip.complete(job, folder, enrolment, admitted)
+        enrolment.history.finish(enrolment.fingerprint, folder.read("result.json"))
         train.discard_checkpoints(config, folder)
+
+
+def _unseen(enrolment: Enrolment, own: Sites) -> Sites:
+    """New images move the split, so a test image may have trained the model that starts a study."""
+    source = None if enrolment.handed_out else enrolment.study.source
+    if source is None or not (run := RunFolder(enrolment.study.model_file.parent)).exists:
+        return own
+    trained = {name for each in run.read("partition.json")["clients"] for name in each["train"]}
+    (test,), images = own.test, own.test[0].images
+    patients = images.patients or images.names
+    seen = {patients[k] or name for k, name in enumerate(images.names) if name in trained}
+    kept = [k for k in test.indices.tolist() if (patients[k] or images.names[k]) not in seen]
+    if left_out := len(test) - len(kept):
+        warnings.warn(
+            f"{left_out} test images are left out: {run.path} trained on them", stacklevel=2
+        )
+    return replace(own, test=[sites.ClientDataset(images, np.array(kept, np.int64), own.task)])
 
 
 def _own_images(enrolment: Enrolment, config: Config, folder: RunFolder) -> Sites:

@@ -13,6 +13,7 @@ from fastkl.data.volumes.reader import VolumeReader
 from fastkl.network.settings import FORMAT
 from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
+from fastkl.training.card import KEY, ModelCard
 from fastkl.training.config import (
     EARLIER_DEFAULTS,
     PARTITION_SETTINGS,
@@ -21,7 +22,9 @@ from fastkl.training.config import (
     for_real_sites,
     parse,
 )
+from fastkl.training.folder import read_tensors
 from fastkl.training.task import TASKS, Findings, Task
+from fastkl.training.warm_start import weights_file
 
 _REFUSED = {
     **dict.fromkeys(
@@ -50,6 +53,7 @@ _NEEDED_FOR_VOLUMES = {
     "modalities": 'with a name for each channel, as in modalities = ["CT"] or ["T1", "FLAIR"]',
 }
 _FORMAT_1_DEFAULTS: dict[str, Any] = {**EARLIER_DEFAULTS, "privacy": "none", "smallest_count": 1}
+_LONGEST_NAME = 200
 _LONGEST_WAIT = 1e6
 """In seconds. gRPC counts milliseconds in 32 bits."""
 
@@ -59,6 +63,10 @@ class Study:
     """Nothing in it depends on any site's images, so the coordinator can build the model."""
 
     config: Config
+    name: str = "study"
+    """By default its file's."""
+    evaluate: str | None = None
+    """A finished run, whose model the sites only score."""
     quorum: int | None = None
     """The fewest sites that train. By default, all."""
     timeout: float | None = None
@@ -71,15 +79,26 @@ class Study:
     """Totals are withheld if they count fewer patients than this, but some."""
     reader_version: int = 2
     """It is no setting: all the sites of a network from release 0.2.0 go on reading alike."""
+    source: Path | None = None
+    """Where this member keeps what `weights` or `evaluate` names."""
+    card: ModelCard | None = None
+    """Of the model that is evaluated. It says how the images are read."""
 
     def __post_init__(self) -> None:
+        name = self.name
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+            raise ValueError(f"name must be a line of 1 to {_LONGEST_NAME} characters")
         if self.quorum is not None:
             checks.integer("quorum", self.quorum)
-        for name, seconds in (("timeout", self.timeout), ("silence", self.silence)):
-            if seconds is not None and checks.positive(name, seconds) > _LONGEST_WAIT:
-                raise ValueError(f"{name} must be at most {_LONGEST_WAIT:.0f} s, not {seconds}")
+        for setting, seconds in (("timeout", self.timeout), ("silence", self.silence)):
+            if seconds is not None and checks.positive(setting, seconds) > _LONGEST_WAIT:
+                raise ValueError(f"{setting} must be at most {_LONGEST_WAIT:.0f} s, not {seconds}")
         checks.choice("share_scores", self.share_scores, ("none", "totals", "images"))
         checks.integer("smallest_count", self.smallest_count)
+        if self.card is not None:
+            if self.share_scores == "none":
+                raise ValueError("an evaluation that shares no score is for fastkl evaluate")
+            return
         reading = self._reading()
         if self.config.labels and self.config.data != "classes":
             raise ValueError(f"labels names findings, and is not for {self.config.data}")
@@ -92,7 +111,14 @@ class Study:
             raise ValueError("mask_values is needed, so that all sites read their masks alike")
 
     @property
+    def model_file(self) -> Path:
+        assert self.source is not None
+        return weights_file(self.source)
+
+    @property
     def task(self) -> Task:
+        if self.card is not None:
+            return self.card.task
         config = self.config
         kind = Findings if config.labels else TASKS[config.data]
         names = config.labels or config.classes or ()
@@ -100,6 +126,8 @@ class Study:
 
     @property
     def reader(self) -> ImageReader:
+        if self.card is not None:
+            return self.card.reader
         config = self.config
         if not (config.patch and config.spacing and config.modalities):
             return self._reading().reader_for((1, 1), 3)
@@ -117,12 +145,15 @@ class Study:
         return LoadOptions(**self.config.model_dump(include=names), version=self.reader_version)
 
 
-_OWN = [field.name for field in fields(Study) if field.name not in ("config", "reader_version")]
+_NO_SETTINGS = "config", "reader_version", "source", "card"
+_OWN = [field.name for field in fields(Study) if field.name not in _NO_SETTINGS]
 
 
 def read(file: Path, network_format: int = FORMAT) -> Study:
     """A study keeps the defaults that it had when its network was made."""
-    settings = read_toml(file)
+    settings = {"name": file.stem} | read_toml(file)
+    if "evaluate" in settings:
+        return _evaluation(file, settings)
     if network_format == 1:
         settings, unprotected = _FORMAT_1_DEFAULTS | settings, []
     else:
@@ -137,11 +168,43 @@ def read(file: Path, network_format: int = FORMAT) -> Study:
     flat = {} if settings["data"] == "volumes" else {"channels": 3}
     config = parse(flat | settings, str(file))
     # No ε covers a test score.
-    sharing = own.get("share_scores", config.privacy == "none")
-    if isinstance(sharing, bool):
+    own.setdefault("share_scores", config.privacy == "none")
+    source = None if config.weights is None else _located(file, config.weights)
+    version = 1 if network_format == 1 else 2
+    return _checked(file, config, **own, source=source, reader_version=version)
+
+
+def _evaluation(file: Path, settings: dict[str, Any]) -> Study:
+    if idle := sorted(settings.keys() - {*_OWN, "model"}):
+        raise ValueError(
+            f"can't use {file}: the model that evaluate names has its own settings, so leave out "
+            f"{checks.abridged(idle)}"
+        )
+    source = _located(file, str(settings["evaluate"]))
+    if KEY not in (notes := read_tensors(weights_file(source))[1]):
+        raise ValueError(f"can't use {file}: {source} is not a model that fastkl has trained")
+    card = ModelCard.from_notes(notes, source)
+    # A model's file never decides what is imported.
+    if settings.pop("model", None if networks.is_users(card.model) else card.model) != card.model:
+        raise ValueError(
+            f'can\'t use {file}: to build the network of {source}, it needs model = "{card.model}"'
+        )
+    data = "volumes" if isinstance(card.reader, VolumeReader) else "masks"
+    config = parse({"data": data if card.task.has_masks else "classes", "model": card.model})
+    return _checked(file, config, **settings, source=source, card=card)
+
+
+def _located(file: Path, path: str) -> Path:
+    """Beside the study's file, or else from where the command runs."""
+    given = Path(path).expanduser()
+    return (beside if (beside := file.parent / given).exists() else given).absolute()
+
+
+def _checked(file: Path, config: Config, **own: Any) -> Study:
+    if isinstance(sharing := own.get("share_scores"), bool):
         own["share_scores"] = "totals" if sharing else "none"
     try:
-        return Study(config, **own, reader_version=1 if network_format == 1 else 2)
+        return Study(config, **own)
     except (TypeError, ValueError) as error:
         raise ValueError(f"can't use {file}: {error}") from None
 

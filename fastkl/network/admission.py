@@ -7,15 +7,20 @@ from typing import Any, Literal
 from fastkl.checks import abridged
 from fastkl.network import settings, study
 from fastkl.network.certificates import Identity
-from fastkl.network.errors import Refused
+from fastkl.network.errors import Disconnected, Refused
 from fastkl.network.frames import PROTOCOL, RawFrame, printable
 from fastkl.network.member import Member, with_current_roster
 
 logger = logging.getLogger(__name__)
 
-Purpose = Literal["server", "gossip"]
+Purpose = Literal["server", "gossip", "evaluation", "counts"]
 """How a run trains. Only gossip has messages between sites, and takes new sites as it runs."""
-_PURPOSES = {"server": "a server method", "gossip": "a gossip optimizer"}
+_PURPOSES = {
+    "server": "a server method",
+    "gossip": "a gossip optimizer",
+    "evaluation": "an evaluation",
+    "counts": "a count of the images",
+}
 
 
 class Admission:
@@ -75,14 +80,16 @@ class Admission:
             raise Refused(f"{name} can't pose as {printable(hello['name'], 64)}")
         if first.sender != site:
             raise Refused(f"{name} has place {first.sender} in its list of sites, not {site}")
+        # Members start in any order, so one may have gone on to the next study already.
         if keys := study.differences(member.study_digests, hello["study"]):
-            raise Refused(
+            raise (Disconnected if "name" in keys else Refused)(
                 f"{name} has another study than the coordinator: they differ in "
                 f"{printable(abridged(keys))}"
             )
         if hello["purpose"] != self._purpose:
             theirs = _PURPOSES.get(hello["purpose"], "something else")
-            raise Refused(f"{name} runs {theirs}, but the coordinator {_PURPOSES[self._purpose]}")
+            error = Disconnected if "counts" in (hello["purpose"], self._purpose) else Refused
+            raise error(f"{name} runs {theirs}, but the coordinator {_PURPOSES[self._purpose]}")
         if self._purpose == "server" and site >= self._first_sites:
             raise Refused(f"{name} was added after the coordinator started, which must start again")
         return site, hello

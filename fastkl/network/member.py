@@ -31,6 +31,8 @@ class Member:
         study_digests: A digest of each setting in the study.
         serials: At the coordinator, the serial number of each site's newest certificate.
         format: The version of the network's folders. With 1, runs have release 0.2.0's defaults.
+        stated_quorum: The quorum as it was given, or None for all the sites that are not revoked.
+        log: The file that records what it sends, if not `sent.jsonl` in its folder.
     """
 
     folder: Path
@@ -46,6 +48,8 @@ class Member:
     study_digests: dict[str, str] = dataclasses.field(repr=False)
     serials: tuple[str, ...] = dataclasses.field(repr=False)
     format: int = settings.FORMAT
+    stated_quorum: int | None = None
+    log: Path | None = None
 
     @property
     def authority_fingerprint(self) -> str:
@@ -108,7 +112,25 @@ def load_member(folder: str | os.PathLike[str], address: str | None = None) -> M
         study=study,
         study_digests=digests(study),
         format=found["format"],
-        **_roster(folder, found),
+        stated_quorum=found["quorum"],
+        **_roster(folder, found, found["quorum"]),
+    )
+
+
+def in_study(member: Member, file: Path, quorum: int | None, timeout: float) -> Member:
+    """The member as it takes part in another study than the one in its folder."""
+    # A site does not know of the sites that were added after it.
+    if member.is_coordinator and (quorum or 0) > len(member.sites):
+        raise ValueError(f"the quorum is {quorum}, but there are only {len(member.sites)} sites")
+    return with_current_roster(
+        dataclasses.replace(
+            member,
+            study=file,
+            study_digests=digests(file),
+            format=settings.FORMAT,
+            stated_quorum=quorum,
+            timeout=timeout,
+        )
     )
 
 
@@ -118,7 +140,7 @@ def as_member(source: Source) -> Member:
 
 def with_current_roster(member: Member) -> Member:
     """The coordinator, after the sites that have been added, renewed or revoked since it loaded."""
-    roster = _roster(member.folder, settings.read_settings(member.folder))
+    roster = _roster(member.folder, settings.read_settings(member.folder), member.stated_quorum)
     if roster["sites"][: len(member.sites)] != member.sites:
         raise ValueError(f"{member.folder / settings.SETTINGS} has lost or moved a site")
     return dataclasses.replace(member, **roster)
@@ -174,13 +196,13 @@ def _identity(file: Path, certificate: bytes) -> certificates.Identity:
         raise ValueError(f"{file} is not a certificate that fastkl issued: {error}") from error
 
 
-def _roster(folder: Path, found: dict[str, Any]) -> dict[str, Any]:
+def _roster(folder: Path, found: dict[str, Any], quorum: int | None) -> dict[str, Any]:
     sites, revoked = tuple(found["sites"]), frozenset[int]()
     serials: tuple[str, ...] = ()
     if found["member"] == settings.COORDINATOR:
         serials, listed = tuple(found["serials"][s] for s in sites), settings.read_revoked(folder)
         revoked = frozenset(site for site, serial in enumerate(serials) if serial in listed)
-    quorum = found["quorum"] or max(len(sites) - len(revoked), 1)
+    quorum = quorum or max(len(sites) - len(revoked), 1)
     return {"sites": sites, "serials": serials, "revoked": revoked, "quorum": quorum}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from fastkl.comm import codec
 from fastkl.network.member import Member
 from fastkl.network.messages import Outgoing
+from fastkl.network.settings import SENT
 
 FORMAT = 1
 _LONGEST_CONTENT = 2000
@@ -21,7 +22,7 @@ class SentLog:
     """Appends a line of JSON for each message, before it is sent. Only its owner can read it."""
 
     def __init__(self, member: Member, file: LogFile) -> None:
-        self._file = (member.folder / "sent.jsonl" if file is None else Path(file)).absolute()
+        self._file = Path(file or member.log or member.folder / SENT).absolute()
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             self._append(b"")

@@ -15,7 +15,7 @@ FORMAT = 2
 COORDINATOR, AUTHORITY = "coordinator", "authority"
 KEY, CERTIFICATE, TRUSTED = "key.pem", "certificate.pem", "authority.pem"
 SETTINGS, REVOKED, STUDY = "network.json", "revoked.json", "study.toml"
-REQUEST = "request.pem"
+REQUEST, SENT = "request.pem", "sent.jsonl"
 MOST_SITES = 10_000
 _SHARED = {
     *("format", "member", "address", "sites", "quorum", "largest_message", "timeout", "has_study")

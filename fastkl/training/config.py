@@ -147,7 +147,9 @@ class Config(pydantic.BaseModel):
     )
     max_grad_norm: Positive | None = Field(None, description="RelayAdam's bound on the gradient.")
 
-    weights: str | None = Field(None, description="A timm model's file, in place of a download.")
+    weights: str | None = Field(
+        None, description="Start from a finished run's folder, or from a file of weights."
+    )
     head_only: bool = Field(False, description="Train only a timm model's new layers.")
     transforms: str | None = Field(None, description=f"torchvision's v2, as in {EXAMPLE!r}.")
     class_weights: Literal["auto", "balanced", "equal"] | list[Positive] | None = Field(
@@ -340,9 +342,8 @@ class Config(pydantic.BaseModel):
             raise ValueError("resplit does nothing without rho or paper_rho")
         if self.resplit and self.privacy not in ("none", "paper"):
             raise ValueError(f"privacy = {self.privacy!r} pays for the statistics once: no resplit")
-        tuning = {"weights", "head_only"} & set(changed)
-        if tuning and not networks.is_pretrained(self.model):
-            raise ValueError(f"{min(tuning)} is for a pretrained model, named as timm:NAME")
+        if self.head_only and not networks.is_pretrained(self.model):
+            raise ValueError("head_only is for a pretrained model, named as timm:NAME")
         if self.balances and self.privacy in ("client", "paper"):
             raise ValueError("balanced class_weights reveal the labels' counts: give numbers")
         if self.select and self.privacy != "none":
@@ -376,6 +377,10 @@ class Config(pydantic.BaseModel):
     @property
     def federated(self) -> bool:
         return self.method in methods.FEDERATED
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.weights is not None or networks.is_pretrained(self.model)
 
     @property
     def table(self) -> Columns:

@@ -32,7 +32,14 @@ FORMAT_VERSION = 4
 MODEL, ALIGNMENTS = "model.safetensors", "alignments.safetensors"
 _OUTCOMES = "outcomes.safetensors"
 _RUNS = Path("runs")
-_AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial"}
+_AT_THE_START = {
+    "lock",
+    "partial",
+    "run.json",
+    "run.json.partial",
+    "config.toml.partial",
+    "study.json",
+}
 """What a run may leave if it is killed before its settings are saved."""
 _PACKAGES = (
     *("fastkl", "torch", "triton", "numpy", "scipy", "cryptography"),
@@ -128,7 +135,7 @@ class RunFolder:
         if self.exists:
             if (owner := self.member) != member:
                 whose = f"the run of {owner['name']}" if owner else "a run of fastkl train"
-                if owner and member and owner["network"] != member["network"]:
+                if owner and member and {**owner, "name": ""} != {**member, "name": ""}:
                     whose += " in another study"
                 raise FileExistsError(f"{self.path} holds {whose}: give another --out")
             held, wanted = self.config().model_dump(), config.model_dump()

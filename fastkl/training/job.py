@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -43,8 +44,8 @@ class Job:
         return cls.on(config, lambda: sites.prepare(config, earlier))
 
     @classmethod
-    def on(cls, config: Config, load: Callable[[], Sites], pretrained: bool = True) -> "Job":
-        """Without `pretrained`, a timm model's weights are left for the caller to load."""
+    def on(cls, config: Config, load: Callable[[], Sites], weights: bool | Path = True) -> "Job":
+        """`weights` takes the place of the setting. False leaves them for the caller to load."""
         device = choose_device(config.device)
         transforms = Transforms(config.transforms) if config.transforms else None
         prepared = load()
@@ -54,9 +55,11 @@ class Job:
         footprint.require_room(config, name, task, prepared.shape, len(parts), device.type == "cpu")
         if transforms is not None and parts:
             transforms.seeded(*prepared.read(torch.from_numpy(parts[0][:8])), seed=0)
-        weights = pretrained and networks.is_pretrained(name) and (config.weights or True)
+        start: bool | str = str(weights) if isinstance(weights, Path) else weights
+        if weights is True:
+            start = config.weights or networks.is_pretrained(name)
         model = networks.build(
-            name, prepared.shape, task, config.seed, weights=weights, head_only=config.head_only
+            name, prepared.shape, task, config.seed, weights=start, head_only=config.head_only
         ).to(device)
         shape = task.normalisation.input_shape(prepared.shape)
         memory_format = torch.contiguous_format

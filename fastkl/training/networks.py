@@ -17,7 +17,7 @@ from fastkl.models.large import RESNET_DEPTHS
 from fastkl.models.volumes import SlidingWindow
 from fastkl.training.normalisation import Normalisation
 from fastkl.training.task import Task
-from fastkl.training.warm_start import FinishedModel
+from fastkl.training.warm_start import FinishedModel, load_whole, weights_file
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 BUILT_IN: dict[str, Factory] = {
@@ -96,12 +96,11 @@ def build(
     head_only: bool = False,
 ) -> nn.Module:
     """A trial pass checks that the model suits the data."""
-    earlier = None
-    if isinstance(weights, str):
-        file = Path(weights, "model.safetensors") if Path(weights).is_dir() else Path(weights)
-        if not file.is_file():
-            raise FileNotFoundError(f"there is no file of weights {file}")
-        earlier = FinishedModel.at(file, str(name), task)
+    file = weights_file(Path(weights)) if isinstance(weights, str) else None
+    earlier = file and FinishedModel.at(file, str(name), task)
+    if not is_pretrained(name):
+        weights = False
+    elif file:
         # timm can't find its encoder among a U-Net's weights.
         weights = False if earlier and earlier.card.task.has_masks else str(file)
     make = factory(name, task, weights=weights, head_only=head_only)
@@ -111,7 +110,7 @@ def build(
         try:
             with _fetching(name, weights) if weights else contextlib.nullcontext():
                 model = make(shape, task.outputs)
-            if earlier:
+            if earlier and is_pretrained(name):
                 earlier.load_into(model, task)
             with torch.no_grad():
                 found = tuple(model.eval()(torch.zeros(2, *shape)).shape)
@@ -123,7 +122,10 @@ def build(
         raise ValueError(
             f"for two images {name} gives the shape {found}, but the data needs {expected}"
         )
-    return (SlidingWindow(model, shape[1:]) if is_volume(shape) else model).train()
+    model = SlidingWindow(model, shape[1:]) if is_volume(shape) else model
+    if file and not is_pretrained(name):
+        load_whole(model, file, task, earlier)
+    return model.train()
 
 
 @contextlib.contextmanager

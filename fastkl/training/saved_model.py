@@ -23,11 +23,11 @@ def read(
     if RunFolder(path).exists:
         RunFolder(path).require_format()
     if not file.is_file():
-        unfinished = RunFolder(path).exists
+        unfinished = RunFolder(path).exists and not RunFolder(path).finished
         raise FileNotFoundError(
             f"the run in {path} is not finished: repeat its training command to go on"
             if unfinished
-            else f"{path} is neither a run's folder nor its {MODEL}"
+            else f"{path} is neither a training run's folder nor its {MODEL}"
         )
     weights, notes = read_tensors(file)
     found = ModelCard.from_notes(notes, file) if card.KEY in notes else _earlier(file, notes)

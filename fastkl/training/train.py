@@ -38,6 +38,7 @@ _UNCOVERED_WINDOW = (
 _UNCOVERED_GEOMETRY = (
     " It does not cover what was found from the volumes: set spacing, patch, modalities, classes."
 )
+_UNCOVERED_START = " It does not cover the run or the data that the starting weights come from."
 _HOPELESS_LOSS = 1e4
 """Guessing has a loss under 10. A run may blow up far past that, and stay finite."""
 
@@ -157,6 +158,8 @@ def write_results(
         summary["auc"] = metrics.mean_auc(outcomes)
     if "guarantee" in summary and job.sites.reader.window_inferred:
         summary["guarantee"] += _UNCOVERED_WINDOW
+    if "guarantee" in summary and job.config.weights:
+        summary["guarantee"] += _UNCOVERED_START
     stated = (
         job.config.spacing and job.config.patch and job.config.modalities and job.config.classes
     )

@@ -1,4 +1,4 @@
-"""Starts a network from a finished run's model, with the head's rows for the classes they share."""
+"""Starts a network from a finished run's model. timm's keep the classes that the two share."""
 
 import warnings
 from pathlib import Path
@@ -61,6 +61,28 @@ class FinishedModel(NamedTuple):
                 f"afresh for {abridged(new)}",
                 stacklevel=2,
             )
+
+
+def weights_file(path: Path) -> Path:
+    """The file itself, or a run's model."""
+    file = path / "model.safetensors" if path.is_dir() else path
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no file of weights {file}")
+    return file
+
+
+def load_whole(model: nn.Module, file: Path, task: Task, earlier: FinishedModel | None) -> None:
+    """For a network whose head can't be told from its body."""
+    before = earlier.card.task if earlier else task
+    if (before.kind, *map(folded, before.classes)) != (task.kind, *map(folded, task.classes)):
+        raise ValueError(
+            f"{file} was trained on the {before.kind} {abridged(before.classes)}, and these are "
+            f"the {task.kind} {abridged(task.classes)}. Only a timm model can change them"
+        )
+    try:
+        model.load_state_dict(safetensors.torch.load_file(file))
+    except (RuntimeError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{file} does not hold the weights of this network: {error}") from None
 
 
 def _outputs(task: Task) -> tuple[str, ...]:

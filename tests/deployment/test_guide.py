@@ -9,6 +9,7 @@ from pathlib import Path
 import tomli_w
 
 from fastkl.deployment.enrolment import Enrolment
+from fastkl.network import load_member
 from tests.data.formats import write_classes
 from tests.deployment import members
 from tests.network.support import free_port
@@ -82,7 +83,7 @@ def test_the_guides_private_study_is_accepted(tmp_path):
     tiny_pretrained(tmp_path)
     study |= {"model": "timm:test_resnet", "weights": "published.safetensors", "size": 8}
     members.init(tmp_path, **study)
-    found = Enrolment.of(tmp_path / "net" / "north", False).study
+    found = Enrolment.of(load_member(tmp_path / "net" / "north")).study
     assert (found.share_scores, found.config.method, found.config.secure) == (
         "none",
         "FedSGD",

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from fastkl.deployment import coordinator, site
 from fastkl.deployment.enrolment import Enrolment
+from fastkl.network import load_member
 from fastkl.training.folder import RunFolder
 from tests.comm.ranks import CONTEXT
 from tests.deployment import members
@@ -75,7 +76,7 @@ def _until_halfway(folder, name, stops):
 
     torch.set_num_threads(1)
     members.seed_the_noise()
-    enrolment = Enrolment.of(folder / "net" / name, name == "coordinator")
+    enrolment = Enrolment.of(load_member(folder / "net" / name))
     run = RunFolder(folder / "runs" / name)
     if name == "coordinator":
         coordinator.serve(enrolment, run, watch, lambda _: None)
