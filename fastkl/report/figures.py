@@ -14,10 +14,12 @@ import networkx
 import numpy as np
 import safetensors.numpy
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fastkl.data import IGNORE_INDEX
+from fastkl.report.member import MemberRun
 from fastkl.report.results import METRICS, ResultCell, ResultTable, SavedRun
 from fastkl.topology.graph import Graph
 from fastkl.training.folder import RunFolder
@@ -31,6 +33,7 @@ STYLE: Any = {
 }
 _PANELS_ACROSS = 3
 _MOST_LABELS = 20
+_MOST_LINES = 10
 # On a regular graph SGP's line lies on GossipSGD's.
 _DASHES = {"SGP": ":", "CentralizedSGD": "--", "CentralizedAdam": "--"}
 
@@ -70,6 +73,34 @@ def curves(table: ResultTable, metric: str) -> bytes | None:
     figure.set_figheight(figure.get_figheight() + 0.2 * (text_lines // ncols))
     figure.legend(lines.values(), labels, loc="outside lower center", ncols=ncols, frameon=False)
     return png(figure)
+
+
+def progress(run: MemberRun, metric: str) -> tuple[bytes | None, dict[str, str]]:
+    """A score in the course of a study, and the name of each colour.
+
+    The page writes those, since a hospital's may be long, or in letters that a figure's font lacks.
+    """
+    lines = run.folder.metrics()
+    steps, series = [line["step"] for line in lines], []
+    for place, name in enumerate(run.clients if len(run.clients) <= _MOST_LINES else ()):
+        # A site that was added later is missing from the earlier lines.
+        own: list[Any] = [dict(enumerate(line["clients"])).get(place, {}) for line in lines]
+        series.append((name, to_hex(f"C{place}"), own))
+    if len(run.clients) > 1:
+        series.append(("Together", "black", lines))
+    figure = Figure((5, 3.1), layout="constrained")
+    axes, legend = figure.subplots(), {}
+    for name, colour, told in series:
+        # A score that was withheld leaves a gap.
+        values = np.array([each.get(metric) for each in told], float)
+        if np.isfinite(values).sum() > 1:
+            axes.plot(steps, values, marker=".", color=colour, clip_on=False)
+            legend[colour] = name
+    axes.set(xlabel=run.unit.capitalize(), ylabel=METRICS[metric].label, xlim=(0, None))
+    axes.set_ylim(0, 100 if "%" in METRICS[metric].label else 1)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.grid(alpha=0.25)
+    return png(figure) if legend else None, legend
 
 
 def _dashes(column: str, index: int) -> str:

@@ -1,18 +1,25 @@
 """The report as one page that needs no other file."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 
 from fastkl.report import diagnostics, figures
-from fastkl.report.results import METRICS, SCORES, ResultTable
+from fastkl.report.results import METRICS, SCORES, ResultTable, SavedRun
 from fastkl.training import methods
 from fastkl.training.baselines import FOLDER
 from fastkl.training.evaluation import MOST_SITES, Comparison, Evaluation
 
 _MOST_DRAWN = 200
+_CREDITS = {
+    "cifar10": "CIFAR-10: Krizhevsky, Nair and Hinton.",
+    "cifar100": "CIFAR-100: Krizhevsky, Nair and Hinton.",
+    "mnist": "MNIST: LeCun, Cortes and Burges.",
+    "fashion-mnist": "Fashion-MNIST: Xiao, Rasul and Vollgraf.",
+    "kvasir-seg": "Kvasir-SEG: Jha et al., Simula, for research and education only.",
+}
 
 
 class Picture(NamedTuple):
@@ -20,6 +27,7 @@ class Picture(NamedTuple):
 
     caption: str
     png: bytes | None
+    legend: Mapping[str, str] = {}
 
 
 class RunDetails(NamedTuple):
@@ -34,6 +42,15 @@ class RunDetails(NamedTuple):
     pictures: list[Picture]
 
 
+class Section(NamedTuple):
+    """A table with its pictures. A study has `progress`, and a user's own runs have `runs`."""
+
+    table: ResultTable
+    pictures: list[Picture]
+    runs: Sequence[RunDetails] = ()
+    progress: Sequence[Picture] = ()
+
+
 def html(tables: Sequence[ResultTable], images: bool = False) -> bytes:
     """A report gets passed around, so it shows patients' `images` only when asked."""
     environment = jinja2.Environment(
@@ -46,8 +63,38 @@ def html(tables: Sequence[ResultTable], images: bool = False) -> bytes:
     environment.globals |= {"METRICS": METRICS, "SCORES": SCORES, "MOST_SITES": MOST_SITES}
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     with figures.styled():
-        sections = [(t, list(_runs(t)), [p for p in _pictures(t, images) if p.png]) for t in tables]
-    return environment.get_template("page.html").render(sections=sections).encode()
+        sections = [_section(table, images) for table in tables]
+    used = {run.config.data for table in tables for run in table.runs}
+    credits = [credit for data, credit in _CREDITS.items() if data in used]
+    return environment.get_template("page.html").render(sections=sections, credits=credits).encode()
+
+
+def _section(table: ResultTable, images: bool) -> Section:
+    if (run := table.member) is None:
+        return Section(table, _drawn(_pictures(table, images)), list(_runs(table)))
+    pictures = list(_diagnostics(run.evaluation)) if run.evaluation else []
+    pictures += [_segmentations("Held-out images", {run.site: table.runs[0]})] if images else []
+    curves = [figures.progress(run, run.headline or metric) for metric in run.metrics[:1]]
+    progress = [Picture("The score in the course of training", *curve) for curve in curves]
+    return Section(table, _drawn(pictures), progress=_drawn(progress))
+
+
+def _drawn(pictures: Iterable[Picture]) -> list[Picture]:
+    return [picture for picture in pictures if picture.png]
+
+
+def _diagnostics(joint: Evaluation) -> Iterator[Picture]:
+    yield Picture("ROC curves", diagnostics.roc(joint))
+    yield Picture("Confusion matrix", diagnostics.confusion(joint.overall.confusion, joint.classes))
+    yield Picture("Calibration, which is perfect on the diagonal", diagnostics.calibration(joint))
+
+
+def _segmentations(subject: str, runs: Mapping[str, SavedRun]) -> Picture:
+    caption = f"{subject}: the true mask in white, and the prediction in cyan"
+    if any(len(run.folder.read("partition.json")["shape"]) == 4 for run in runs.values()):
+        caption += ". Each volume has an axial, coronal and sagittal slice"
+    caption += ". Share this page only as you may share these images"
+    return Picture(caption, figures.segmentations(runs))
 
 
 def _runs(table: ResultTable) -> Iterator[RunDetails]:
@@ -55,25 +102,16 @@ def _runs(table: ResultTable) -> Iterator[RunDetails]:
     cells = {} if table.scale else table.in_row(table.rows[0])
     firsts = {name: cell.runs[0] for name, cell in cells.items() if cell.runs[0].joint is None}
     for name in sorted(firsts, key=lambda n: not (firsts[n].folder.path / FOLDER).exists()):
-        run, comparison, pictures = firsts[name], None, []
-        if joint := Evaluation.of_run(run.folder):
-            comparison = Comparison(run.folder, joint)
-            matrix = diagnostics.confusion(joint.overall.confusion, joint.classes)
-            pictures = [
-                Picture("ROC curves", diagnostics.roc(joint)),
-                Picture("Confusion matrix", matrix),
-                Picture(
-                    "Calibration, which is perfect on the diagonal", diagnostics.calibration(joint)
-                ),
-            ]
+        run = firsts[name]
+        joint = Evaluation.of_run(run.folder)
         yield RunDetails(
             name,
             run.config.seed,
             bool(run.result.get("diverged")),
             run.result.get("guarantee"),
             run.result.get("selected"),
-            comparison,
-            [picture for picture in pictures if picture.png],
+            Comparison(run.folder, joint) if joint else None,
+            _drawn(_diagnostics(joint)) if joint else [],
         )
 
 
@@ -102,17 +140,14 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
             continue
         run = next(iter(firsts.values()))
         partition = run.folder.read("partition.json")
-        counts = [client.get("counts") for client in partition["clients"]]
-        # A coordinator is told no site's counts.
-        if all(counts) and counts not in drawn:
+        counts = [client["counts"] for client in partition["clients"]]
+        if counts not in drawn:
             drawn.append(counts)
             caption = "Labels per client, in the first run" + (f" of: {row}" if table.scale else "")
             if score == "auc":
                 caption += ". An image counts for its rarest finding"
             yield Picture(caption, figures.label_distribution(partition))
         configs = [run.config for run in firsts.values() if not run.config.is_baseline]
-        if run.folder.member is not None and len(counts) == 1:  # One site's view has no graph.
-            configs = []
         gossiping = [config for config in configs if config.method in methods.DECENTRALIZED]
         if (
             gossiping
@@ -123,8 +158,4 @@ def _pictures(table: ResultTable, images: bool) -> Iterator[Picture]:
             graph = methods.GRAPHS[gossiping[0].graph](len(counts))
             yield Picture(f"The graph: {graph.name}", figures.network(graph))
         if images:
-            caption = f"Held-out images of {row}: " if table.scale else "Held-out images: "
-            caption += "the true mask in white, and the prediction in cyan"
-            if any(len(run.folder.read("partition.json")["shape"]) == 4 for run in firsts.values()):
-                caption += ". Each volume has an axial, coronal and sagittal slice"
-            yield Picture(caption, figures.segmentations(firsts))
+            yield _segmentations("Held-out images" + (f" of {row}" if table.scale else ""), firsts)

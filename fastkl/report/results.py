@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from fastkl import experiments
 from fastkl.experiments import reproduce
+from fastkl.report.member import MemberRun
 from fastkl.storage import files
 from fastkl.training import baselines, metrics
 from fastkl.training.config import EXECUTION_SETTINGS, Config, for_private_runs, for_real_sites
@@ -57,6 +58,8 @@ class SavedRun:
     @property
     def data(self) -> Hashable:
         """The same for runs that are tested on the same images, wherever those are kept."""
+        if self.folder.member:  # Each study has a section of its own.
+            return self.folder.path
         clients = self.folder.read("partition.json")["clients"]
         source = self.folder.read("run.json").get("fingerprint") or Path(self.config.root)
         return source, frozenset(name for client in clients for name in client["test"])
@@ -113,7 +116,7 @@ class ResultCell:
 
 @dataclass
 class ResultTable:
-    """An experiment's cells by row and column, or the single runs on one data set."""
+    """An experiment's cells by row and column, the single runs on one data set, or a study."""
 
     name: str
     title: str
@@ -121,6 +124,7 @@ class ResultTable:
     cells: dict[tuple[str, str], ResultCell]
     shown: Sequence[str] = ()
     changes: Mapping[str, Any] = field(default_factory=dict)
+    member: MemberRun | None = None
 
     @property
     def rows(self) -> list[str]:
@@ -223,6 +227,9 @@ def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
     for run in runs:
         by_data[run.data].append(run)
     for members in by_data.values():
+        if members[0].folder.member:
+            yield _of_a_study(*members)
+            continue
         names = _names([run for run in members if run.joint is None or not _among(run, members)])
         columns = dict(names)
         for run in members:
@@ -237,8 +244,15 @@ def _of_single_runs(runs: Sequence[SavedRun]) -> Iterator[ResultTable]:
         title = f"Runs on {config.data} in {config.root}"
         title += f", with {config.samples:,} samples" if config.samples else ""
         title += ", tested on validation images" if config.validation else ""
-        title += f", scored only at {site}" if (site := members[0].folder.site) else ""
         yield ResultTable("runs", title, "", cells, _OF_SINGLE_RUNS)
+
+
+def _of_a_study(run: SavedRun) -> ResultTable:
+    member = MemberRun(run.folder)
+    title = f"{member.name}, at {member.site}" if member.site else member.name
+    place = run.config.data, "evaluation" if member.evaluates else run.config.method
+    cells = {place: ResultCell([run], False)}
+    return ResultTable("runs", title, "", cells, _OF_SINGLE_RUNS, member=member)
 
 
 def _among(baseline: SavedRun, runs: Sequence[SavedRun]) -> bool:
