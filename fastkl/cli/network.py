@@ -10,6 +10,7 @@ import typer
 from fastkl import network as keys
 from fastkl.cli import tables
 from fastkl.cli.messages import as_messages, showing_news
+from fastkl.cli.runs import TensorBoard
 from fastkl.cli.status import StatusDisplay
 from fastkl.comm import DivergenceError
 from fastkl.deployment import coordinator, disclosure, folders, site
@@ -18,6 +19,7 @@ from fastkl.deployment.study import Study
 from fastkl.network import key_requests
 from fastkl.network.settings import COORDINATOR, KEY
 from fastkl.network.study import fingerprint
+from fastkl.report.tensorboard import mirroring
 from fastkl.training.evaluation import Evaluation
 from fastkl.training.folder import RunFolder
 
@@ -159,6 +161,7 @@ def serve(
     address: Annotated[
         str | None, typer.Option(help="HOST:PORT to listen on, in place of the study's port.")
     ] = None,
+    tensorboard: TensorBoard = False,
 ) -> None:
     """Coordinate a study. The same command resumes it."""
     with as_messages(_RETURN):
@@ -166,8 +169,12 @@ def serve(
         _describe(enrolment.study)
         was_finished = run.finished
         torch.set_flush_denormal(True)
-        with StatusDisplay(enrolment.study.config) as display, showing_news():
-            coordinator.serve(enrolment, run, display.watch, display.follow)
+        with (
+            StatusDisplay(enrolment.study.config) as display,
+            showing_news(),
+            mirroring(run, display.watch, tensorboard) as watch,
+        ):
+            coordinator.serve(enrolment, run, watch, display.follow)
         _conclude(enrolment, run, was_finished)
         if waiting := coordinator.awaited(enrolment, run):
             typer.echo(
@@ -194,6 +201,7 @@ def join(
     columns: Annotated[
         str | None, typer.Option(help='This site\'s own headers, as in "file=Path,patient=MRN".')
     ] = None,
+    tensorboard: TensorBoard = False,
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
@@ -203,8 +211,12 @@ def join(
         torch.set_flush_denormal(True)
         local = {"device": device, "stream": stream, "workers": workers}
         local |= {"columns": columns} if columns else {}
-        with StatusDisplay(enrolment.study.config) as display, showing_news():
-            site.join(enrolment, root.expanduser(), run, display.watch, **local)
+        with (
+            StatusDisplay(enrolment.study.config) as display,
+            showing_news(),
+            mirroring(run, display.watch, tensorboard) as watch,
+        ):
+            site.join(enrolment, root.expanduser(), run, watch, **local)
         _conclude(enrolment, run, was_finished)
 
 

@@ -17,6 +17,7 @@ from fastkl.cli.messages import as_messages
 from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.experiments import reproduce as reproducing
 from fastkl.experiments import runner
+from fastkl.report.tensorboard import mirroring
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
 from fastkl.training import train as training
@@ -29,6 +30,9 @@ from fastkl.training.job import rank
 
 RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
 Folder = Annotated[Path, typer.Option(file_okay=False, help="The folder of runs.")]
+TensorBoard = Annotated[
+    bool, typer.Option("--tensorboard", help="Also write the metrics for TensorBoard, in --out.")
+]
 
 
 def _with_flags(names: Collection[str]) -> Callable[[Any], Any]:
@@ -86,6 +90,7 @@ def train(
         bool,
         typer.Option("--baselines", help="Then train each site alone, and on the pooled data."),
     ] = False,
+    tensorboard: TensorBoard = False,
     **flags: Any,
 ) -> None:
     """Train one model, here or under torchrun. The same command resumes it."""
@@ -98,7 +103,7 @@ def train(
             raise ValueError(f"{folder.path} is too old to be compared: train into another --out")
         torch.set_flush_denormal(True)
         was_finished = folder.finished
-        _train(config, folder)
+        _train(config, folder, tensorboard)
         if rank():
             return
         result = folder.read("result.json")
@@ -109,7 +114,7 @@ def train(
             typer.echo(privacy)
             raise DivergenceError(f"training in {folder.path} diverged: lower lr")
         for name, its_config, its_folder in planned(folder, config) if with_baselines else ():
-            _train(its_config, its_folder, f"{name}: ")
+            _train(its_config, its_folder, tensorboard, f"{name}: ")
             if its_folder.read("result.json").get("diverged"):
                 raise DivergenceError(f"training in {its_folder.path} diverged: lower lr")
         tables.show_choice(result)
@@ -132,7 +137,7 @@ def _run_for(settings: dict[str, Any], origin: str, out: Path | None) -> tuple[C
     return config, folder
 
 
-def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
+def _train(config: Config, folder: RunFolder, tensorboard: bool, prefix: str = "") -> None:
     unit = "round" if config.federated else "step"
     with _progress() as progress:
         task = progress.add_task("Training", total=None)
@@ -142,7 +147,8 @@ def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
             if line is not None and rank() == 0:
                 typer.echo(f"{prefix}{unit} {done}/{total}  {tables.progress_text(line)}")
 
-        training.train(config, folder, watch)
+        with mirroring(folder, watch, tensorboard and rank() == 0) as watching:
+            training.train(config, folder, watching)
 
 
 @_with_flags(("data", "root", "size", "model", "device", "compile", "mixed_precision"))
