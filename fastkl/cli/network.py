@@ -1,43 +1,25 @@
-"""The commands of a study across institutions."""
+"""The commands that make a network's keys, and look after them."""
 
 import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from fastkl import network as keys
-from fastkl.cli import tables
-from fastkl.cli.messages import as_messages, showing_news
-from fastkl.cli.status import StatusDisplay
-from fastkl.comm import DivergenceError
-from fastkl.deployment import coordinator, disclosure, evaluation, folders, site
-from fastkl.deployment.enrolment import Enrolment
+from fastkl.cli.members import State, describe
+from fastkl.cli.messages import as_messages
+from fastkl.deployment import folders
 from fastkl.deployment.history import UNITS, Budget, History
-from fastkl.deployment.study import Study
 from fastkl.network import key_requests
 from fastkl.network.settings import COORDINATOR, KEY
 from fastkl.network.study import fingerprint
-from fastkl.training.evaluation import Evaluation
-from fastkl.training.folder import RunFolder
 
 network = typer.Typer(
     help="Make the keys of a study across institutions, and change its sites.",
     no_args_is_help=True,
 )
-_RETURN = "Interrupted. Run the same command to return to the study."
-_HEADLINES = {"balanced_accuracy", "dice"}
-Out = Annotated[Path, typer.Option(file_okay=False, help="The run's folder. Keep it the same.")]
-StudyFile = Annotated[
-    Path | None,
-    typer.Option("--study", help="Your own copy of a study. By default, the one in the folder."),
-]
-State = Annotated[
-    Path | None,
-    typer.Option(file_okay=False, help="For the records, if the member's folder is read-only."),
-]
 
 
 @network.command()
@@ -139,7 +121,7 @@ def _create(
         )
     if requests and not sites:
         sites = [name for name in key_requests.read(requests) if name != COORDINATOR]
-    _describe(folders.create(study, sites, address, out, requests))
+    describe(folders.create(study, sites, address, out, requests))
     for name in (COORDINATOR, *sites):
         _hand_over(out / name)
     _show_requests(requests, [COORDINATOR, *sites])
@@ -181,124 +163,3 @@ def _change(
         if name != COORDINATOR:
             copy("network.json")
     _show_requests(requests, added + renewed)
-
-
-def serve(
-    folder: Annotated[Path, typer.Argument(help="The coordinator's folder, from network init.")],
-    study: StudyFile = None,
-    out: Out = Path("run"),
-    address: Annotated[
-        str | None, typer.Option(help="HOST:PORT to listen on, in place of the network's port.")
-    ] = None,
-    state: State = None,
-) -> None:
-    """Coordinate a study. The same command resumes it."""
-    with as_messages(_RETURN):
-        enrolment = Enrolment.of(_member(folder, address, coordinator=True), study, state, out)
-        run = RunFolder(out)
-        _introduce(enrolment)
-        was_finished = run.finished and not coordinator.awaited(enrolment, run)
-        torch.set_flush_denormal(True)
-        with StatusDisplay(enrolment.study.config) as display, showing_news():
-            if enrolment.study.evaluate:
-                evaluation.serve(enrolment, run)
-            else:
-                coordinator.serve(enrolment, run, display.watch, display.follow)
-        _conclude(enrolment, run, was_finished)
-        if waiting := coordinator.awaited(enrolment, run):
-            what = "confirm saving the final model. If one lacks it, run"
-            if enrolment.study.evaluate:
-                what = "answer. To add a site's scores, run"
-            typer.echo(
-                f"Warning: {', '.join(waiting)} did not {what} this command again while that site "
-                "runs its own.",
-                err=True,
-            )
-
-
-def join(
-    folder: Annotated[Path, typer.Argument(help="This site's folder, from network init.")],
-    root: Annotated[Path, typer.Option(help="This site's labelled images.")],
-    study: StudyFile = None,
-    out: Out = Path("run"),
-    address: Annotated[
-        str | None, typer.Option(help="HOST:PORT to dial, in place of the network's.")
-    ] = None,
-    state: State = None,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    stream: Annotated[
-        bool | None, typer.Option(help="Read images as they are needed. By default, if many.")
-    ] = None,
-    workers: Annotated[
-        int | None, typer.Option(help="Without a server, processes that read images.")
-    ] = None,
-    columns: Annotated[
-        str | None, typer.Option(help='This site\'s own headers, as in "file=Path,patient=MRN".')
-    ] = None,
-) -> None:
-    """Take part in a study with this site's images. The same command returns to it."""
-    with as_messages(_RETURN):
-        enrolment = Enrolment.of(_member(folder, address, coordinator=False), study, state, out)
-        run = RunFolder(out)
-        _introduce(enrolment)
-        was_finished = run.finished
-        torch.set_flush_denormal(True)
-        local = {"device": device, "stream": stream, "workers": workers}
-        local |= {"columns": columns} if columns else {}
-        with StatusDisplay(enrolment.study.config) as display, showing_news():
-            if enrolment.study.evaluate:
-                evaluation.join(enrolment, root.expanduser(), run, **local)
-            else:
-                site.join(enrolment, root.expanduser(), run, display.watch, **local)
-        _conclude(enrolment, run, was_finished)
-        if enrolment.study.config.privacy != "none":
-            typer.echo("\n".join(enrolment.history.summary()))
-
-
-def _member(folder: Path, address: str | None, coordinator: bool) -> keys.Member:
-    member = keys.load_member(folder, address)
-    if member.is_coordinator != coordinator:
-        owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
-        raise ValueError(f"{folder} belongs to {owner}, which runs fastkl {command}")
-    return member
-
-
-def _introduce(enrolment: Enrolment) -> None:
-    typer.echo(f'This is "{enrolment.study.name}", whose fingerprint is {enrolment.fingerprint}.')
-    _describe(enrolment.study)
-
-
-def _describe(study: Study) -> None:
-    config = study.config
-    length = f"{config.rounds} rounds" if config.federated else f"{config.epochs} epochs"
-    model = config.model or study.task.default_model
-    start = f", starting from {config.weights}" if config.weights else ""
-    work = f"trains {model} by {config.method} for {length}{start}"
-    work = f"only scores the model of {study.evaluate}" if study.evaluate else work
-    typer.echo(f"The study {work}. Who can learn what:")
-    for line in disclosure.lines(study):
-        typer.echo(f"  - {line}")
-
-
-def _conclude(enrolment: Enrolment, run: RunFolder, was_finished: bool) -> None:
-    result = run.read("result.json")
-    if result["diverged"]:
-        raise DivergenceError(f"training in {run.path} diverged: a new study needs a lower lr")
-    if was_finished:
-        typer.echo("This study was already finished.")
-    tables.show_choice(result)
-    if scores := Evaluation.of_run(run):
-        tables.show_scores(scores, by_site=True)
-    elif enrolment.member.is_coordinator:
-        names = [each["name"] for each in run.read("partition.json")["clients"]]
-        scored = run.scored([each.get("images", 0) for each in result["clients"]])
-        tables.show_totals(names, result, scored)
-        told = result.keys() & _HEADLINES or all("auc" in each for each in result["clients"])
-        if enrolment.study.share_scores == "totals" and not told:
-            typer.echo(
-                f"Scores that rest on a count under {enrolment.study.smallest_count} are withheld. "
-                "Each site's own run has them."
-            )
-    if "guarantee" in result:
-        typer.echo(result["guarantee"])
-    typer.echo(f"Saved {run.path}")
