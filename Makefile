@@ -5,7 +5,7 @@ BENCH_BIN := $(VENV)-bench/bin
 BUILD_BIN := $(VENV)-build/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint docs bench sanitized-build sanitize gpu-check
+.PHONY: demo test lint docs wheel bench sanitized-build sanitize gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/fastkl demo
@@ -22,6 +22,15 @@ lint: $(VENV)/installed
 # The manual, with the API reference, in build/site. A broken link or reference fails it.
 docs: $(VENV)/installed
 	$(BIN)/python -m mkdocs build --strict
+
+# A manylinux wheel in dist/, for $(PYTHON)'s version and the oldest glibc that its symbols allow.
+# libgomp is left out, so that the kernels share torch's and its threads.
+wheel:
+	$(PYTHON) -m venv --clear build/wheel
+	build/wheel/bin/python -m pip install 'auditwheel>=6.4' build patchelf
+	build/wheel/bin/python -m build --outdir build/wheel/raw
+	PATH="$(CURDIR)/build/wheel/bin:$$PATH" \
+		auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/raw/*.whl
 
 bench: $(VENV)-bench/installed
 	$(BENCH_BIN)/python -m pytest benchmarks --benchmark-quiet --table build/benchmarks.md
