@@ -2,13 +2,15 @@
 
 import datetime
 import hashlib
+import ipaddress
+import socket
 import textwrap
 from typing import Any, NamedTuple
 
 from fastkl.extras import require
 
-COORDINATOR_HOST = "coordinator.fastkl.invalid"
-"""The name that sites expect of the coordinator, at any address. No site's certificate has it."""
+_EARLIER_HOST = "coordinator.fastkl.invalid"
+"""The coordinator's name in a network of release 0.2.0, whose authority names no host."""
 _AUTHORITY_DAYS = 20 * 365
 _CLOCK_SKEW = datetime.timedelta(days=1)
 
@@ -71,15 +73,30 @@ def read_request(pem: bytes) -> Request:
     return Request(name.value, key)
 
 
-def new_authority() -> Credentials:
+def new_authority(host: str) -> Credentials:
+    """Its certificate, which every member has, names the coordinator's host."""
     x509, key = _module("x509"), _new_key()
     name = _name(f"fastkl network {x509.random_serial_number():040x}")
     builder = (
         _builder(name, name, key.public_key(), _AUTHORITY_DAYS)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(_key_usage(authority=True), critical=True)
+        .add_extension(_alternative_name(host), critical=False)
     )
     return Credentials(_private_pem(key), _signed(builder, key))
+
+
+def coordinator_host(authority: bytes) -> str:
+    """The name or IP address that the coordinator's certificate has, spelt as gRPC compares it."""
+    x509 = _module("x509")
+    try:
+        extensions = _certificate(authority).extensions
+        (name,) = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        return _EARLIER_HOST
+    if isinstance(name.value, ipaddress.IPv6Address):
+        return f"[{socket.inet_ntop(socket.AF_INET6, name.value.packed)}]"
+    return str(name.value)
 
 
 def issue(authority: Credentials, name: str, days: int, serves: bool) -> Credentials:
@@ -103,7 +120,7 @@ def certify(authority: Credentials, request: Request, days: int, serves: bool) -
         .add_extension(signer_id, critical=False)
     )
     if serves:
-        host = x509.SubjectAlternativeName([x509.DNSName(COORDINATOR_HOST)])
+        host = _alternative_name(coordinator_host(authority.certificate))
         builder = builder.add_extension(host, critical=False)
     return _signed(builder, signer)
 
@@ -190,6 +207,15 @@ def _certificate(pem: bytes) -> Any:
 def _name(common_name: str) -> Any:
     x509 = _module("x509")
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+
+
+def _alternative_name(host: str) -> Any:
+    x509 = _module("x509")
+    try:
+        name = x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        name = x509.DNSName(host.lower().removesuffix("."))
+    return x509.SubjectAlternativeName([name])
 
 
 def _key_usage(authority: bool) -> Any:

@@ -93,7 +93,7 @@ def test_the_port_refuses_it_too_if_the_site_skips_its_own_check(network, fault,
     files = ["authority.pem"] + ["key.pem", "certificate.pem"] * (fault != "no certificate")
     credentials = grpc.ssl_channel_credentials(*[(folder / file).read_bytes() for file in files])
     options = [
-        ("grpc.default_authority", certificates.COORDINATOR_HOST),
+        ("grpc.default_authority", "127.0.0.1"),
         ("grpc.enable_http_proxy", 0),
     ]
     with grpc.secure_channel(network.hub.member.address, credentials, options) as channel:
