@@ -21,6 +21,12 @@ Label = Mapping[str, str | int | None]
 _SEAL_END = re.compile(rb"\nfastkl ([0-9a-f]{4}) ([0-9a-f]{8})")
 _SEAL_END_LENGTH, _CRC_LENGTH = 21, 8
 _CHUNK = 1 << 20
+_OF_A_VOLUME = {"lost+found", ".snapshot", ".snapshots", ".zfs"}
+
+
+def names_in(folder: Path) -> set[str]:
+    """Without what a file system keeps at the top of a fresh volume. A missing folder has none."""
+    return set(os.listdir(folder)) - _OF_A_VOLUME if folder.exists() else set()
 
 
 @contextlib.contextmanager

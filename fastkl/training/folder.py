@@ -15,6 +15,7 @@ import tomli_w
 from torch import Tensor
 
 from fastkl.data.loading import locate
+from fastkl.network.sent_log import FILE as SENT_LOG
 from fastkl.storage import files, locks
 from fastkl.storage.settings import read_toml
 from fastkl.training import methods
@@ -32,7 +33,7 @@ FORMAT_VERSION = 4
 MODEL, ALIGNMENTS = "model.safetensors", "alignments.safetensors"
 _OUTCOMES = "outcomes.safetensors"
 _RUNS = Path("runs")
-_AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial"}
+_AT_THE_START = {"lock", "partial", "run.json", "run.json.partial", "config.toml.partial", SENT_LOG}
 """What a run may leave if it is killed before its settings are saved."""
 _PACKAGES = (
     *("fastkl", "torch", "triton", "numpy", "scipy", "cryptography"),
@@ -137,7 +138,7 @@ class RunFolder:
             ]:
                 changes = ", ".join(f"{k} = {held[k]!r}, not {wanted[k]!r}" for k in differing)
                 raise FileExistsError(f"{self.path} holds another run, with {changes}")
-        elif self.path.exists() and {file.name for file in self.path.iterdir()} - _AT_THE_START:
+        elif files.names_in(self.path) - _AT_THE_START:
             raise FileExistsError(f"{self.path} holds files that are not a run: use another folder")
 
     def require_data(
