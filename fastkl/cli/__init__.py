@@ -1,14 +1,30 @@
 """The `fastkl` command."""
 
 import logging
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+import typer.rich_utils
+from typer.core import TyperGroup
 
-from fastkl.cli import network, runs, studies, using
+import fastkl
+from fastkl.cli import network, runs, studies, terminal, using
 from fastkl.cli.messages import showing_log
 
+# Help and usage errors pass through the filter too, which would show their styles as text.
+typer.rich_utils.COLOR_SYSTEM = None
+
+
+class _PlainGroup(TyperGroup):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with terminal.plain_output():
+            return super().main(*arguments, **options)
+
+
 app = typer.Typer(
+    cls=_PlainGroup,
+    # Or echo would drop some escape codes from a name, where the filter shows them.
+    context_settings={"color": True},
     help="Train one model across sites whose data is skewed, unequal and can't be pooled.",
     no_args_is_help=True,
     add_completion=False,
@@ -21,6 +37,12 @@ for command in (
     app.command()(command)
 app.add_typer(network.network, name="network")
 app.add_typer(studies.study, name="study")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fastkl {fastkl.__version__}")
+        raise typer.Exit
 
 
 @app.callback()
@@ -37,6 +59,10 @@ def _options(
             help="Show the log. Give it twice to see every round.",
         ),
     ] = 0,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
 ) -> None:
     if verbose:
         context.with_resource(showing_log(logging.INFO if verbose == 1 else logging.DEBUG))

@@ -16,17 +16,22 @@ from fastkl.training.job import rank
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 
+def _say(message: str) -> None:
+    """Further lines are indented, so a name with a line break can't pass for another message."""
+    print(re.sub("\n(?!  )", "\n  ", message), file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def as_messages(on_interrupt: str = "Interrupted.") -> Iterator[None]:
     """Shows warnings, and errors that the user can mend, as messages without a traceback."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: typer.echo(f"Warning: {message}", err=True)
+            warnings.showwarning = lambda message, *_: _say(f"Warning: {message}")
             # Older numpy says this because the commands flush denormals, as they mean to.
             warnings.filterwarnings("ignore", "The value of the smallest subnormal")
             yield
     except (OSError, ValueError, PeerError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        _say(f"Error: {error}")
         raise typer.Exit(1) from None
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
@@ -42,7 +47,7 @@ class _TerminalHandler(logging.Handler):
     """Looks up stderr for each record, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)
+        _say(self.format(record))
 
 
 @contextlib.contextmanager

@@ -1,17 +1,18 @@
 """Shows how far a study is, and at the coordinator who is connected."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.filesize import decimal
-from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 
+from fastkl.cli import terminal
 from fastkl.cli.tables import progress_text
 from fastkl.network import SiteStatus, Status
 from fastkl.training.config import Config
+
+_HEADER = "Site", "State", "Sent", "Received", "Delay"
 
 
 class StatusDisplay:
@@ -21,18 +22,15 @@ class StatusDisplay:
         self._unit = "round" if config.federated else "step"
         self._place = ""
         self._status: Callable[[], Status] | None = None
-        self._console = Console()
-        self._live = Live(
-            console=self._console, get_renderable=self._view, transient=True, refresh_per_second=2
-        )
+        self._is_live, self._shown = terminal.is_terminal(), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._live.start()
+        if self._is_live:
+            self._shown.enter_context(terminal.live(self._view))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._live.stop()
+        self._shown.close()
 
     def follow(self, status: Callable[[], Status]) -> None:
         self._status = status
@@ -44,25 +42,23 @@ class StatusDisplay:
             return
         # To the stream that Live has replaced, so that the line goes above the view.
         print(f"{self._place}  {progress_text(line)}".rstrip(), flush=True)
-        if self._status is not None and not self._console.is_terminal:
-            Console(width=200).print(_table(self._status()))
+        if self._status is not None and not self._is_live:
+            terminal.show_table(_HEADER, _rows(self._status()))
 
     def _view(self) -> RenderableType:
         if self._status is None:
-            return Text(self._place)
+            return terminal.text(self._place)
         status = self._status()
         present = sum(site.connected for site in status.sites)
         heading = f"{self._unit} {status.round}, with {present} of {len(status.sites)} sites"
-        return Group(Text(f"{heading}  {status.note}"), _table(status))
+        table = terminal.table(_HEADER, _rows(status))
+        return Group(terminal.text(f"{heading}  {status.note}"), table)
 
 
-def _table(status: Status) -> Table:
-    table = Table("Site", "State", "Sent", "Received", "Delay", box=None)
+def _rows(status: Status) -> Iterator[list[str]]:
     for site in status.sites:
         delay = "–" if site.delay is None else f"{1000 * site.delay:.0f} ms"
-        cells = site.name, _state(site), decimal(site.bytes_from), decimal(site.bytes_to), delay
-        table.add_row(*map(Text, cells))  # As Text, a name's brackets are not markup.
-    return table
+        yield [site.name, _state(site), decimal(site.bytes_from), decimal(site.bytes_to), delay]
 
 
 def _state(site: SiteStatus) -> str:
