@@ -184,6 +184,9 @@ def join(
     address: Annotated[
         str | None, typer.Option(help="HOST:PORT to dial, in place of the study's.")
     ] = None,
+    proxy: Annotated[
+        str | None, typer.Option(help="An HTTP proxy, as http://HOST:PORT, to dial through.")
+    ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     stream: Annotated[
         bool | None, typer.Option(help="Read images as they are needed. By default, if many.")
@@ -197,7 +200,7 @@ def join(
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
-        enrolment, run = Enrolment.of(folder, False, address), RunFolder(out)
+        enrolment, run = Enrolment.of(folder, False, address, proxy), RunFolder(out)
         _describe(enrolment.study)
         was_finished = run.finished
         torch.set_flush_denormal(True)

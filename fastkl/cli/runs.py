@@ -7,12 +7,10 @@ from typing import Annotated, Any, get_args, get_origin
 
 import torch
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from fastkl import experiments
 from fastkl.cli import info as installed
-from fastkl.cli import tables, theory
+from fastkl.cli import tables, terminal, theory
 from fastkl.cli.messages import as_messages
 from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.experiments import reproduce as reproducing
@@ -134,7 +132,7 @@ def _run_for(settings: dict[str, Any], origin: str, out: Path | None) -> tuple[C
 
 def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
     unit = "round" if config.federated else "step"
-    with _progress() as progress:
+    with terminal.progress(rank() == 0) as progress:
         task = progress.add_task("Training", total=None)
 
         def watch(done: int, total: int, line: dict[str, Any] | None) -> None:
@@ -188,7 +186,7 @@ def run_with_progress(
     plan: Callable[[], runner.Runs], train: runner.Train, jobs: int
 ) -> Iterator[Path]:
     """The runner, with a bar for the runs that are known so far and one for the present run."""
-    with _progress() as progress:
+    with terminal.progress(rank() == 0) as progress:
         overall = progress.add_task("Runs", total=0)
         current = progress.add_task("This run", visible=jobs == 1)
 
@@ -229,8 +227,3 @@ def info() -> None:
     """Show versions, and which back ends can run."""
     for name, value in installed.lines():
         typer.echo(f"{name:32}{value}")
-
-
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=rank() != 0 or not console.is_terminal)

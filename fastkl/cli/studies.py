@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich.console import Console
-from rich.table import Table
 
+from fastkl.cli import terminal
 from fastkl.cli.messages import as_messages
 from fastkl.cli.runs import RESUME, run_with_progress
 from fastkl.experiments import runner, studies, study_data, study_training
@@ -55,14 +54,14 @@ def demo(
         # The model is so small that a second thread only adds waiting.
         torch.set_num_threads(1)
         entries = run(studies.demo(steps), Path(out), seed=seed)
-        table = Table("Method", "Test accuracy", "Consensus error", "Back end", box=None)
+        rows = []
         for entry in entries:
             method, (result,) = entry.cell.column, entry.results()
             error = result["consensus_error"]
             shown = "-" if method == studies.REFERENCE or error is None else f"{error:.1e}"
-            table.add_row(method, f"{result['test']:.1f}%", shown, result["backend"])
+            rows.append([method, f"{result['test']:.1f}%", shown, result["backend"]])
         typer.echo(f"8 clients on a ring, label-skewed digits (α = 0.01), {steps} steps\n")
-        Console().print(table)
+        terminal.show_table(["Method", "Test accuracy", "Consensus error", "Back end"], rows)
         report.plot_demo(entries, plot)
         typer.echo(f"\nSaved {plot}")
 

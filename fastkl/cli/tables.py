@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from fastkl import checks
+from fastkl.cli import terminal
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.metrics import METRICS, Estimate
 
@@ -106,10 +104,5 @@ def show_comparison(comparison: Comparison) -> None:
 
 
 def _show(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(Text, row))  # As Text, a name's brackets are not markup.
-    # Wide enough that no figure is cut short in a narrow terminal or a log.
-    console = Console(width=200)
-    console.print(table)
-    console.print()
+    terminal.show_table(header, rows)
+    typer.echo()

@@ -28,8 +28,10 @@ class Enrolment(NamedTuple):
     study: Study
 
     @classmethod
-    def of(cls, folder: Path, coordinator: bool, address: str | None = None) -> "Enrolment":
-        member = network.load_member(folder, address)
+    def of(
+        cls, folder: Path, coordinator: bool, address: str | None = None, proxy: str | None = None
+    ) -> "Enrolment":
+        member = network.load_member(folder, address, proxy=proxy)
         if member.is_coordinator != coordinator:
             owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
             raise ValueError(f"{folder} belongs to {owner}, which runs fastkl {command}")

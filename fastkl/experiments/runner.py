@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from logging.handlers import QueueHandler, QueueListener
@@ -132,3 +133,5 @@ def _start_worker(threads: int, records: Any, level: int) -> None:
     logger = logging.getLogger("fastkl")
     logger.setLevel(level)
     logger.addHandler(QueueHandler(records))
+    # Only the first process prints, since it shows names as plain text.
+    warnings.showwarning = lambda message, *_: logger.warning("Warning: %s", message)

@@ -83,9 +83,9 @@ def create_network(
     asked = {} if requests is None else key_requests.read(Path(requests))
     if requests is not None and (odd := (asked.keys() - {COORDINATOR}) ^ set(sites)):
         raise ValueError(f"the sites and the requests in {requests} differ in {sorted(odd)}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or files.names_in(out)):
         raise FileExistsError(f"{out} is not empty: a new network there would replace its keys")
-    authority = certificates.new_authority()
+    authority = certificates.new_authority(settings.split_address(address)[0])
     out.mkdir(parents=True, exist_ok=True)
     _write_credentials(out / AUTHORITY, authority)
     serials = {

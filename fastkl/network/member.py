@@ -9,6 +9,7 @@ from typing import Any
 from fastkl.network import certificates, settings
 from fastkl.network.certificates import Credentials
 from fastkl.network.errors import Refused
+from fastkl.network.proxy import Proxy
 from fastkl.network.study import digests
 
 
@@ -31,6 +32,7 @@ class Member:
         study_digests: A digest of each setting in the study.
         serials: At the coordinator, the serial number of each site's newest certificate.
         format: The version of the network's folders. With 1, runs have release 0.2.0's defaults.
+        proxy: The HTTP proxy that a site dials through, if any.
     """
 
     folder: Path
@@ -46,6 +48,7 @@ class Member:
     study_digests: dict[str, str] = dataclasses.field(repr=False)
     serials: tuple[str, ...] = dataclasses.field(repr=False)
     format: int = settings.FORMAT
+    proxy: Proxy | None = None
 
     @property
     def authority_fingerprint(self) -> str:
@@ -72,7 +75,9 @@ Source = Member | str | os.PathLike[str]
 """A member, or its folder."""
 
 
-def load_member(folder: str | os.PathLike[str], address: str | None = None) -> Member:
+def load_member(
+    folder: str | os.PathLike[str], address: str | None = None, *, proxy: str | None = None
+) -> Member:
     """Reads a member's folder, and checks its key and its certificate.
 
     Args:
@@ -80,14 +85,18 @@ def load_member(folder: str | os.PathLike[str], address: str | None = None) -> M
         address: A host and a port, in place of the folder's. A site dials it, and the coordinator
             listens on it. By default the coordinator listens on all of its host's interfaces,
             unless the network's address is a loopback one.
+        proxy: `http://host:port` or `http://user:password@host:port`. A site then dials through
+            it by CONNECT, and leaves the coordinator's name for it to resolve.
 
     Returns:
         What the folder says.
 
     Raises:
         FileNotFoundError: If it is not a member's folder, or has lost a file.
-        ValueError: If a file is damaged, or was written by a later release.
-        PermissionError: If anyone but its owner has access to the key.
+        ValueError: If a file is damaged, or was written by a later release, or if the address or
+            the proxy is not valid.
+        PermissionError: If others than its owner have access to the key. Its group may read a
+            key that nobody may write.
         Refused: If the certificate is missing, expired, foreign or another member's.
     """
     folder = Path(folder).absolute()
@@ -97,6 +106,8 @@ def load_member(folder: str | os.PathLike[str], address: str | None = None) -> M
     if address is None:
         address = _listening(found["address"]) if name == settings.COORDINATOR else found["address"]
     settings.split_address(address)
+    if proxy is not None and name == settings.COORDINATOR:
+        raise ValueError("the coordinator only listens, so it takes no proxy")
     study = folder / settings.STUDY if found["has_study"] else None
     return Member(
         folder=folder,
@@ -108,6 +119,7 @@ def load_member(folder: str | os.PathLike[str], address: str | None = None) -> M
         study=study,
         study_digests=digests(study),
         format=found["format"],
+        proxy=None if proxy is None else Proxy.parse(proxy),
         **_roster(folder, found),
     )
 
@@ -153,8 +165,12 @@ def checked_credentials(folder: Path, name: str) -> tuple[Credentials, bytes]:
 
 
 def read_key(file: Path) -> bytes:
-    if file.stat().st_mode & 0o077:
-        raise PermissionError(f"others than its owner have access to the key: chmod 600 {file}")
+    # Kubernetes gives a secret to a container's user as root's file with mode 0440, by its group.
+    if (mode := file.stat().st_mode & 0o777) & 0o077 and mode != 0o440:
+        raise PermissionError(
+            f"others than its owner have access to the key: chmod 600 {file}, or mount it with "
+            "mode 0400 or 0440"
+        )
     return file.read_bytes()
 
 

@@ -15,6 +15,7 @@ from fastkl.data.datalist import Datalist
 from fastkl.data.loading import Source, find
 from fastkl.data.options import LoadOptions
 from fastkl.data.volumes.reader import VolumeReader
+from fastkl.storage import files
 from fastkl.training import metrics, scoring, sites, streaming
 from fastkl.training.evaluation import Evaluation
 from fastkl.training.folder import RunFolder
@@ -98,7 +99,7 @@ def _layout_of(root: Path, predictor: Predictor, table: Columns) -> str:
             return True
         return any(not table.header(file)[1] for file in folder.glob("*.csv"))
 
-    if not is_site(root) and any(map(is_site, root.iterdir())):
+    if not is_site(root) and any(is_site(root / name) for name in files.names_in(root)):
         return "sites"
     if isinstance(predictor.reader, VolumeReader):
         return "volumes"

@@ -1,6 +1,8 @@
 """The triton back end. A launch is one small upload and one call of a kernel that is bound once."""
 
 import functools
+import os
+import shutil
 import struct
 from bisect import bisect_left
 from typing import Any, NamedTuple
@@ -37,6 +39,8 @@ def unavailable_reason(device: torch.device) -> str | None:
         return None if device.type == "cpu" else "steps only CPU tensors under TRITON_INTERPRET=1"
     if device.type != "cuda":
         return f"can't step {device.type} tensors; it needs CUDA, or TRITON_INTERPRET=1"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "needs gcc or clang, with which Triton builds its launcher"
     return None
 
 
