@@ -47,7 +47,7 @@ def serve(
 ) -> None:
     """Coordinate a study. The same command resumes it."""
     with as_messages(_RETURN):
-        enrolment = Enrolment.of(_member(folder, address, coordinator=True), study, state, out)
+        enrolment = Enrolment.of(_member(folder, True, address), study, state, out)
         with _running(enrolment, run := RunFolder(out), tensorboard) as (display, watch):
             if enrolment.study.evaluate:
                 evaluation.serve(enrolment, run)
@@ -72,6 +72,9 @@ def join(
     address: Annotated[
         str | None, typer.Option(help="HOST:PORT to dial, in place of the network's.")
     ] = None,
+    proxy: Annotated[
+        str | None, typer.Option(help="An HTTP proxy, as http://HOST:PORT, to dial through.")
+    ] = None,
     state: State = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     stream: Annotated[
@@ -87,7 +90,7 @@ def join(
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
-        enrolment = Enrolment.of(_member(folder, address, coordinator=False), study, state, out)
+        enrolment = Enrolment.of(_member(folder, False, address, proxy), study, state, out)
         local = {"device": device, "stream": stream, "workers": workers}
         local |= {"columns": columns} if columns else {}
         with _running(enrolment, run := RunFolder(out), tensorboard) as (_, watch):
@@ -99,8 +102,10 @@ def join(
             typer.echo("\n".join(enrolment.history.summary()))
 
 
-def _member(folder: Path, address: str | None, coordinator: bool) -> keys.Member:
-    member = keys.load_member(folder, address)
+def _member(
+    folder: Path, coordinator: bool, address: str | None, proxy: str | None = None
+) -> keys.Member:
+    member = keys.load_member(folder, address, proxy=proxy)
     if member.is_coordinator != coordinator:
         owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
         raise ValueError(f"{folder} belongs to {owner}, which runs fastkl {command}")
