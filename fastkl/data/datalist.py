@@ -98,7 +98,7 @@ class Datalist:
         logger.info("%s %d images as %d×%d", verb, count, reader.width, reader.height)
         sets: list[Images] = [stream if streamed else stream.in_memory() for stream in streams]
         if "train" in wanted and used["train"]:
-            self.target.check(sets[wanted.index("train")], self.root, used["train"][0])
+            self.target.check(sets[wanted.index("train")], self.root, used["train"])
         return sets
 
     def _check_groups(self) -> None:

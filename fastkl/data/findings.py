@@ -11,7 +11,7 @@ from torch import Tensor
 from fastkl.checks import abridged
 from fastkl.data import cells, class_names
 from fastkl.data.options import LoadOptions
-from fastkl.data.samples import UNCERTAIN, UNKNOWN, Sample, Splits, joined
+from fastkl.data.samples import UNCERTAIN, UNKNOWN, Sample, Splits, are_one_sites, joined
 from fastkl.data.targets.classes import Classes
 from fastkl.data.walking import folded
 
@@ -37,9 +37,9 @@ class Findings(Classes):
             class_names.require_spelt_alike(counts, examples, "labels")
             for name in class_names.lists(counts):
                 raise ValueError(f"{name!r} of {examples[name]} needs | between its findings")
-        names, sites = list(given or sorted(others)), {sample.site for sample in samples}
+        names = list(given or sorted(others))
         # One site of a study may lack a finding, and so may the images that a model is tested on.
-        if not options.reader and (len(sites) > 1 or sites == {""}):
+        if not options.reader and not are_one_sites(samples):
             train = self.labels(listed["train"] if options.strict else samples, names)
             _check_learnable(names, train, others, options.strict)
         return names

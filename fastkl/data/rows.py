@@ -43,7 +43,7 @@ def read(table: Path, header: Header, asks: bool) -> Iterator[Row]:
     doubtful = header.like_patients if asks and "patient" not in header.roles else []
     owners: dict[int, dict[str, set[str]]] = {place: defaultdict(set) for place in doubtful}
     patients: dict[str, Row] = {}
-    says_absent = False
+    says_absent = says_unknown = False
     for line, values in cells.rows(table, header.delimiter):
         if line <= header.line or values == header.names:
             continue
@@ -55,10 +55,11 @@ def read(table: Path, header: Header, asks: bool) -> Iterator[Row]:
         for place in doubtful:
             owners[place][values[place] or f"line {line}"].add(row.owner)
         says_absent |= len([*filter(None, row.label.split("|"))]) < len(header.findings)
+        says_unknown |= UNCERTAIN in row.label
         yield row
     if not patients:
         raise ValueError(f"{table} has no rows below its header")
-    if header.findings and not says_absent:
+    if header.findings and says_unknown and not says_absent:
         raise ValueError(
             f"{table} never says that a finding is absent: write 0 there. A blank and -1 mean "
             "that it is not known"

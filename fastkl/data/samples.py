@@ -46,5 +46,11 @@ def in_order(samples: Iterable[Sample]) -> list[Sample]:
     return sorted(samples, key=lambda sample: sample.name)
 
 
+def are_one_sites(samples: Iterable[Sample]) -> bool:
+    """One site of a study may lack any class, since the others can teach it."""
+    sites = {sample.site for sample in samples}
+    return len(sites) == 1 and sites != {""}
+
+
 def joined(splits: Splits) -> list[Sample]:
     return [sample for samples in splits.values() for sample in samples]

@@ -13,7 +13,12 @@ _MARGIN = 1e-9
 def chosen(outcomes: Outcomes) -> tuple[float, ...]:
     """Each gives the highest sum of sensitivity and specificity, which is Youden's index."""
     scores, truth = metrics.probabilities(outcomes), metrics.truth(outcomes)
-    found = [_youden(*pair) for pair in zip(scores.T.numpy(), truth.T.numpy(), strict=True)]
+    usual = 0.5 if metrics.has_findings(outcomes) else 1 / scores.shape[1]
+    # Where none has a class, any threshold taken from their scores would only raise false alarms.
+    found = [
+        _youden(own, state) if {0, 1} <= {*state} else usual
+        for own, state in zip(scores.T.numpy(), truth.T.numpy(), strict=True)
+    ]
     thresholds = tuple(np.clip(found, _MARGIN, 1 - _MARGIN).tolist())
     if metrics.has_findings(outcomes):
         return thresholds
@@ -25,7 +30,7 @@ def chosen(outcomes: Outcomes) -> tuple[float, ...]:
         return metrics.summary(outcomes | {"decisions": decisions})["balanced_accuracy"]
 
     # They were chosen one at a time, and together may do worse than none.
-    return max((1 / len(found),) * len(found), thresholds, key=balanced_accuracy)
+    return max((usual,) * len(found), thresholds, key=balanced_accuracy)
 
 
 def _youden(scores: np.ndarray, truth: np.ndarray) -> float:

@@ -47,7 +47,7 @@ class Target(ABC):
     def reader(self, root: Path, used: Splits, options: LoadOptions) -> ImageReader:
         return survey.reader(root, used, options)
 
-    def check(self, train: Images, root: Path, example: Sample) -> None:  # noqa: B027
+    def check(self, train: Images, root: Path, samples: list[Sample]) -> None:  # noqa: B027
         """Refuses training targets that no model could learn from."""
 
 

@@ -10,9 +10,10 @@ import torch
 from fastkl.checks import abridged
 from fastkl.data import mask_survey, table, walking
 from fastkl.data.imageset import Images
+from fastkl.data.mask_values import Mask
 from fastkl.data.options import LoadOptions
 from fastkl.data.reader import ImageReader
-from fastkl.data.samples import Sample, Splits, joined
+from fastkl.data.samples import Sample, Splits, are_one_sites, joined
 from fastkl.data.targets import Target, volumes
 from fastkl.data.walking import subfolder
 
@@ -47,11 +48,17 @@ class Masks(Target):
         values, ignore = mask_survey.infer(root, joined(used), count, reader.ignore)
         return replace(reader, mask_values=values, ignore=ignore)
 
-    def check(self, train: Images, root: Path, example: Sample) -> None:
+    def check(self, train: Images, root: Path, samples: list[Sample]) -> None:
+        example = samples[0]
         if not any(mask.any() for mask in train._masks()):
-            raise ValueError(
-                f"every mask is empty, {root / example.mask} among them. A JPEG mask must be "
-                "bright where it marks something"
+            fault = f"every mask is empty, {root / example.mask} among them"
+            opened = (Mask(root / sample.mask) for sample in samples)
+            if not are_one_sites(samples) or any(m.lossy and m.brightness.any() for m in opened):
+                raise ValueError(f"{fault}. A JPEG mask must be bright where it marks something")
+            warnings.warn(
+                f"{fault}. If something is there but was not outlined, the model is taught that "
+                "it is background",
+                stacklevel=2,
             )
         if not train.reader or train.reader.mask_values:
             return

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastkl.checks import abridged
 from fastkl.data.options import LoadOptions
-from fastkl.data.samples import Sample, Splits, joined
+from fastkl.data.samples import Sample, Splits, are_one_sites, joined
 from fastkl.data.volumes import cases, decathlon, grid, intensity
 from fastkl.data.volumes.cases import Case
 from fastkl.data.volumes.reader import VolumeReader, marks_in
@@ -117,7 +117,7 @@ def _mask_values(
     if not values:
         _require_values_in_common(used)
         values = sorted({0, *every})
-    if not set(every) - {values[0]}:
+    if not set(every) - {values[0]} and not are_one_sites(samples):
         raise ValueError(f"every mask is empty, {root / samples[0].mask} among them")
     if not set(every) <= set(values) or count not in (0, len(values)):
         raise ValueError(
