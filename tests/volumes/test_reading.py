@@ -37,7 +37,7 @@ def test_a_series_has_the_values_and_the_geometry_that_were_written(tmp_path):
     values, affine = scan()[0], oblique((0.5, 0.8, 3))
     affine[2, 2] = 0.7  # A tilted gantry.
     write_series(tmp_path, values, affine, RescaleSlope=2, RescaleIntercept=-3)
-    assert np.array_equal(series.values(tmp_path)[0], 2 * values - 3)
+    assert np.array_equal(series.values(series.header(tmp_path))[0], 2 * values - 3)
     assert np.allclose(series.header(tmp_path).grid.affine, affine, atol=1e-4)
 
 

@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import torch
@@ -86,7 +85,7 @@ class Case:
         channels = []
         for part, header in zip(self.parts, self.headers, strict=True):
             with naming(part):
-                found = _format(part).values(part)
+                found = series.values(header) if part.is_dir() else nifti.values(part)
                 if not np.isfinite(found).all():
                     raise ValueError("some of its values are NaN or infinite")
             channels.append(header.grid.to_upright(torch.from_numpy(found)))
@@ -95,7 +94,8 @@ class Case:
     def signature(self) -> bytes:
         """Copies share it. It is the first slice that shows anything, which is soon found."""
         with naming(part := self.parts[0]):
-            first = next((s for s in _format(part).slices(part) if (s != s.flat[0]).any()), 0)
+            slices = series.slices(self.headers[0]) if part.is_dir() else nifti.slices(part)
+            first = next((s for s in slices if (s != s.flat[0]).any()), 0)
         return np.asarray(first, np.float32).tobytes()
 
     def _in_order(self, wanted: list[str]) -> list[Path]:
@@ -121,10 +121,6 @@ def naming(path: Path) -> Iterator[None]:
         raise ValueError(named) from error
 
 
-def _format(part: Path) -> ModuleType:
-    return series if part.is_dir() else nifti
-
-
 def _header(part: Path) -> Header:
     with naming(part):
-        return _format(part).header(part)
+        return series.header(part) if part.is_dir() else nifti.header(part)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,8 @@ class Header(NamedTuple):
     modality: str = ""
     patient: str = ""
     study: str = ""
+    slices: tuple[Path, ...] = ()
+    """A series' files, in order."""
 
 
 def resized(values: Tensor, shape: Sequence[int], mode: str = "trilinear") -> Tensor:

@@ -26,21 +26,16 @@ def files(folder: Path) -> Iterator[Path]:
             yield folder / name
 
 
-def header(folder: Path) -> Header:
-    return _stacked(folder)[0]
-
-
-def values(folder: Path) -> np.ndarray:
+def values(found: Header) -> np.ndarray:
     """float32 [1, columns, rows, slices], in the modality's units."""
-    found, ordered = _stacked(folder)
     volume = np.empty(found.grid.shape[::-1], np.float32)
-    for index, file in enumerate(ordered):
+    for index, file in enumerate(found.slices):
         volume[index] = _slice(file)
     return volume.T[None]
 
 
-def slices(folder: Path) -> Iterator[np.ndarray]:
-    return (_slice(file).T for file in _stacked(folder)[1])
+def slices(found: Header) -> Iterator[np.ndarray]:
+    return (_slice(file).T for file in found.slices)
 
 
 def _dicom() -> Any:
@@ -63,7 +58,7 @@ def _elements(file: Path) -> Any:
     return found
 
 
-def _stacked(folder: Path) -> tuple[Header, list[Path]]:
+def header(folder: Path) -> Header:
     paths = list(files(folder))
     first = _elements(paths[0])
     shape = first.Columns, first.Rows, len(paths)
@@ -95,8 +90,9 @@ def _stacked(folder: Path) -> tuple[Header, list[Path]]:
     places = np.linalg.solve(affine[:3, :3], (positions - positions[0]).T).T
     if abs(places - np.outer(range(len(paths)), (0, 0, 1))).max() > 5 * TOLERANCE:
         raise ValueError("its slices do not lie evenly along one line")
-    ids = (str(first.get(name) or "").strip() for name in ("PatientID", "StudyInstanceUID"))
-    return Header(Grid(shape, _TO_RAS @ affine), 1, _dicom().pipeline.modality(first), *ids), paths
+    patient, study = (str(first.get(n) or "").strip() for n in ("PatientID", "StudyInstanceUID"))
+    grid, modality = Grid(shape, _TO_RAS @ affine), _dicom().pipeline.modality(first)
+    return Header(grid, 1, modality, patient, study, tuple(paths))
 
 
 def _plane(found: Any) -> np.ndarray:
