@@ -38,13 +38,6 @@ class Datalist:
     copies: Sequence[set[str]] = field(default=(), compare=False)
     """The files of each image that is there more than once."""
 
-    @classmethod
-    def of(
-        cls, root: Path, target: Target, samples: list[Sample], site: str, released: bool
-    ) -> "Datalist":
-        samples, copies = (samples, []) if released else identity.identified(root, samples)
-        return cls(root, target, splitting.split(samples, site, released), site, released, copies)
-
     def akin(self, names: set[str]) -> set[str]:
         """The names of those samples, of their groups' other samples, and of their copies."""
         samples = joined(self.splits)

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import torch
 
 from fastkl import checks
-from fastkl.data import listing, standard, survey, targets, walking
+from fastkl.data import identity, listing, splitting, standard, survey, targets, walking
 from fastkl.data.columns import USUAL, Columns
 from fastkl.data.datalist import Datalist
 from fastkl.data.imageset import Images, ImageSet
@@ -236,5 +236,9 @@ def find(
         return standard.Published(source, folder.absolute())
     columns = replace(columns, released=released)
     target, samples = listing.samples(layout, folder, site, columns, select)
-    published = layout == "classes" != source  # Its split stands, whatever copies it has.
-    return Datalist.of(folder.absolute(), target, samples, site, released or published)
+    copies: list[set[str]] = []
+    # A published split stands whatever copies it has, and release 0.2.0 looked into no file.
+    if (source in LAYOUTS or layout == "masks") and not released:
+        samples, copies = identity.identified(folder.absolute(), samples)
+    splits = splitting.split(samples, site, released)
+    return Datalist(folder.absolute(), target, splits, site, released, copies)
