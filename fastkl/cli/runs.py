@@ -1,5 +1,6 @@
 """The commands that make runs and report on them."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -14,18 +15,20 @@ from fastkl import experiments
 from fastkl.cli import info as installed
 from fastkl.cli import tables, theory
 from fastkl.cli.messages import as_messages
+from fastkl.cli.using import Device, OwnModel
 from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.experiments import reproduce as reproducing
 from fastkl.experiments import runner
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
+from fastkl.training import own_models, validation
 from fastkl.training import train as training
-from fastkl.training import validation
 from fastkl.training.baselines import FOLDER, planned
 from fastkl.training.config import Config
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.folder import RunFolder, find_run
 from fastkl.training.job import rank
+from fastkl.training.site_comparison import SiteComparison
 
 RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
 Folder = Annotated[Path, typer.Option(file_okay=False, help="The folder of runs.")]
@@ -133,6 +136,12 @@ def _run_for(settings: dict[str, Any], origin: str, out: Path | None) -> tuple[C
 
 
 def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
+    with _watching(config, prefix) as watch:
+        training.train(config, folder, watch)
+
+
+@contextlib.contextmanager
+def _watching(config: Config, prefix: str) -> Iterator[training.ProgressCallback]:
     unit = "round" if config.federated else "step"
     with _progress() as progress:
         task = progress.add_task("Training", total=None)
@@ -142,7 +151,31 @@ def _train(config: Config, folder: RunFolder, prefix: str = "") -> None:
             if line is not None and rank() == 0:
                 typer.echo(f"{prefix}{unit} {done}/{total}  {tables.progress_text(line)}")
 
-        training.train(config, folder, watch)
+        yield watch
+
+
+def compare(
+    run: Annotated[Path, typer.Argument(help="A site's finished run, from fastkl join.")],
+    root: Annotated[Path | None, typer.Option(help="Its images, if they have moved.")] = None,
+    weights: Annotated[
+        Path | None, typer.Option(help="The pretrained weights that the study started from.")
+    ] = None,
+    model: OwnModel = None,
+    device: Device = "auto",
+) -> None:
+    """Train a site alone and fine-tune the joint model, offline, and say which serves it best."""
+    with as_messages(RESUME):
+        folder, root = RunFolder(run), root and root.expanduser()
+        torch.set_flush_denormal(True)
+        for name, config, complete in own_models.unfinished(folder, root, weights, model, device):
+            with _watching(config, f"{name}: ") as watch:
+                complete(watch)
+        comparison = SiteComparison.of(folder)
+        assert comparison is not None
+        result = folder.read("result.json")
+        folder.write("result.json", result | {"comparison": comparison.as_json()})
+        tables.show_site_comparison(comparison)
+        typer.echo(f"Saved {run / FOLDER}")
 
 
 @_with_flags(("data", "root", "size", "model", "device", "compile", "mixed_precision"))

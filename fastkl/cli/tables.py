@@ -5,12 +5,13 @@ from typing import Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from fastkl import checks
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.metrics import METRICS, Estimate
+from fastkl.training.site_comparison import SiteComparison
 
 _MOST_CLASSES = 20
 _IN_PROGRESS = (
@@ -24,7 +25,7 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
     sites = evaluation.by_site if by_site and len(evaluation.sites) > 1 else {}
     split, total = evaluation.split, evaluation.sites[0] if len(evaluation.sites) == 1 else "all"
     typer.echo(f"Scores on {evaluation.scored}:")
-    _show(
+    show(
         ["Site", "Images", *(METRICS[metric].label for metric in overall.overall)],
         [
             [name, str(scores.images), *(e.text(metric) for metric, e in scores.overall.items())]
@@ -33,7 +34,7 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
     )
     if len(classes) <= _MOST_CLASSES:
         by_class = overall.by_class
-        _show(
+        show(
             ["Class", "Images", *(METRICS[metric].label for metric in by_class)],
             [
                 [name, str(images), *(each[k].text(metric) for metric, each in by_class.items())]
@@ -70,7 +71,7 @@ def show_totals(sites: Sequence[str], result: Mapping[str, Any], scored: str) ->
         return
     typer.echo(f"Scores on {scored}:")
     overall = {**result, "images": sum(each.get("images", 0) for each in result["clients"])}
-    _show(
+    show(
         ["Site", "Images", *(METRICS[metric].label for metric in shown)],
         [
             [name, str(own.get("images", "–"))]
@@ -95,18 +96,30 @@ def show_comparison(comparison: Comparison) -> None:
         return estimate.text(metric, sign) if estimate else "–"
 
     typer.echo(f"\n{METRICS[metric].label} on each site's own {split} images:")
-    _show(
+    show(
         ["Site", "Joint model", "Site alone", "Gain from joining"],
         [[r.name, text(r.joint), text(r.alone), text(r.gain, "+")] for r in comparison.by_site],
     )
     typer.echo(f"{METRICS[metric].label} on all the {split} images:")
     rows = [[row.name, text(row.score), text(row.gain, "+")] for row in comparison.by_model]
     joint = ["joint", text(comparison.joint.overall.overall[metric]), ""]
-    _show(["Model", "Score", "The joint model's lead"], [joint, *rows])
+    show(["Model", "Score", "The joint model's lead"], [joint, *rows])
 
 
-def _show(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*header, box=None, pad_edge=False)
+def show_site_comparison(comparison: SiteComparison) -> None:
+    metric = comparison.joint.headline
+    typer.echo(f"\n{METRICS[metric].label} on {comparison.joint.scored}:")
+    rows = [
+        [row.name, row.score.text(metric), row.lead.text(metric, "+") if row.lead else ""]
+        for row in comparison.rows
+    ]
+    show(["Model", "Score", "Lead over the joint model"], rows)
+    for line in (*comparison.notes, "", comparison.verdict, f"To use it: {comparison.command}"):
+        typer.echo(line)
+
+
+def show(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*(Column(Text(name)) for name in header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(Text, row))  # As Text, a name's brackets are not markup.
     # Wide enough that no figure is cut short in a narrow terminal or a log.
