@@ -104,7 +104,7 @@ def compare_series(*folders: Path) -> None:
         apart = np.diag([-1, -1, 1, 1]) @ affine - grid.affine  # ITK's axes are LPS.
         corners = np.array(np.meshgrid(*([0, side - 1] for side in grid.shape), 1)).reshape(4, -1)
         values = sitk.GetArrayFromImage(theirs).T.astype(np.float32)
-        equal = np.array_equal(series.values(folder)[0], values)
+        equal = np.array_equal(series.values(series.header(folder))[0], values)
         furthest = np.linalg.norm(apart @ corners, axis=0).max()
         print(f"{folder.name}: {grid}, values equal: {equal}, corners within {furthest:.1e} mm")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fastkl.cli import network, runs, studies, using
+from fastkl.cli import checking, network, runs, studies, using
 from fastkl.cli.messages import showing_log
 
 app = typer.Typer(
@@ -16,7 +16,8 @@ app = typer.Typer(
 )
 for command in (
     *(studies.demo, runs.train, using.predict, using.evaluate, using.export),
-    *(network.serve, network.join, runs.reproduce, runs.report, runs.info),
+    *(checking.check, network.serve, network.join, runs.compare),
+    *(runs.reproduce, runs.report, runs.info),
 ):
     app.command()(command)
 app.add_typer(network.network, name="network")

@@ -1,17 +1,13 @@
 """A site's part in a study, from its own images to its own run folder."""
 
-import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastkl.deployment import site_gossip
+from fastkl.deployment import own_images, site_gossip
 from fastkl.deployment.enrolment import Enrolment
 from fastkl.deployment.site_rounds import SiteRounds
 from fastkl.training import sites, train
-from fastkl.training.config import Config
 from fastkl.training.folder import RunFolder
-from fastkl.training.sites import Sites
 
 
 def join(
@@ -28,7 +24,8 @@ def join(
         folder.require_data(config.root, None, sites.fingerprint_of(config, folder.earlier))
         return
     enrolment.require_own_ledger(folder)
-    job = enrolment.job(config, lambda: _own_images(enrolment, config, folder))
+    study, name = enrolment.study, enrolment.member.name
+    job = enrolment.job(config, lambda: own_images.read(study, config, name, folder.earlier))
     if not folder.exists:
         job.sites.require_readable()
     with folder.claimed(config, job.sites.description(), job.sites.fingerprint, enrolment.identity):
@@ -40,27 +37,3 @@ def join(
         else:
             site_gossip.complete(job, folder, enrolment, watch)
         train.discard_checkpoints(config, folder)
-
-
-def _own_images(enrolment: Enrolment, config: Config, folder: RunFolder) -> Sites:
-    """Read as in any run. Whatever had to be inferred from them must be what the study states."""
-    study, name = enrolment.study, enrolment.member.name
-    try:
-        own = sites.prepare(config, folder.earlier._replace(pixels=study.reader_version == 1), name)
-        if own.task.has_findings != study.task.has_findings:
-            raise ValueError("their labels are lists of findings, and the study has no labels")
-        if own.reader.window_inferred:
-            raise ValueError(
-                "some are CT or have over 8 bits, and the study has no window to scale them by"
-            )
-        if replace(own.reader, deep=False) != study.reader:
-            raise ValueError(
-                f"the masks hold the values {list(own.reader.mask_values)}"
-                + ("" if own.reader.ignore is None else f" and {own.reader.ignore}")
-                + ", but without mask_values in the study they must show one class on black"
-            )
-    except (ValueError, FileNotFoundError) as error:
-        raise ValueError(f"the images in {config.root} do not fit the study: {error}") from error
-    if not len(own.test[0]):
-        warnings.warn(f"{config.root} has too few images to hold any out for testing", stacklevel=2)
-    return own

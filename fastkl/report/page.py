@@ -11,6 +11,7 @@ from fastkl.report.results import METRICS, SCORES, ResultTable
 from fastkl.training import methods
 from fastkl.training.baselines import FOLDER
 from fastkl.training.evaluation import MOST_SITES, Comparison, Evaluation
+from fastkl.training.site_comparison import SiteComparison
 
 _MOST_DRAWN = 200
 
@@ -44,6 +45,7 @@ def html(tables: Sequence[ResultTable], images: bool = False) -> bytes:
         lstrip_blocks=True,
     )
     environment.globals |= {"METRICS": METRICS, "SCORES": SCORES, "MOST_SITES": MOST_SITES}
+    environment.globals["SiteComparison"] = SiteComparison
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     with figures.styled():
         sections = [(t, list(_runs(t)), [p for p in _pictures(t, images) if p.png]) for t in tables]

@@ -193,7 +193,9 @@ def collect(root: Path) -> list[ResultTable]:
     runs = [
         SavedRun(file.parent) for file in sorted(root.rglob("run.json")) if file.parent not in used
     ]
-    tables[:0] = _of_single_runs([run for run in runs if run.folder.finished])
+    # A site's own models are shown in its study's section.
+    runs = [run for run in runs if run.folder.finished and not (run.folder.site and run.joint)]
+    tables[:0] = _of_single_runs(runs)
     if not tables:
         raise FileNotFoundError(
             f"{root} holds no finished run: see fastkl train or fastkl reproduce"

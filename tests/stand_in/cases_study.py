@@ -53,3 +53,5 @@ def test_a_study_with_one_site_on_a_cpu_equals_its_simulation(settings, monkeypa
     )
     for name in (*SITES, "coordinator"):
         assert_same_files(Path("runs", name), Path("simulated"), "model.safetensors")
+    members.finish([members.Command(tmp_path / "compare.log", "compare", "runs/east")])
+    assert Path("runs/east/baselines/fine-tuned/result.json").exists()
