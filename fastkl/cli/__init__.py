@@ -8,7 +8,7 @@ import typer.rich_utils
 from typer.core import TyperGroup
 
 import fastkl
-from fastkl.cli import members, network, runs, studies, terminal, using
+from fastkl.cli import checking, members, network, runs, studies, terminal, using
 from fastkl.cli.messages import showing_log
 
 # Help and usage errors pass through the filter too, which would show their styles as text.
@@ -32,7 +32,8 @@ app = typer.Typer(
 )
 for command in (
     *(studies.demo, runs.train, using.predict, using.evaluate, using.export),
-    *(members.serve, members.join, runs.reproduce, runs.report, runs.info),
+    *(checking.check, members.serve, members.join, runs.compare),
+    *(runs.reproduce, runs.report, runs.info),
 ):
     app.command()(command)
 app.add_typer(network.network, name="network")

@@ -10,11 +10,12 @@ import typer
 
 from fastkl import network as keys
 from fastkl.cli import tables
+from fastkl.cli.checking import show_counts
 from fastkl.cli.messages import as_messages, showing_news
 from fastkl.cli.runs import TensorBoard
 from fastkl.cli.status import StatusDisplay
 from fastkl.comm import DivergenceError
-from fastkl.deployment import coordinator, disclosure, evaluation, site
+from fastkl.deployment import coordinator, counts, disclosure, evaluation, site
 from fastkl.deployment.enrolment import Enrolment
 from fastkl.deployment.study import Study
 from fastkl.report.tensorboard import mirroring
@@ -44,10 +45,16 @@ def serve(
     ] = None,
     state: State = None,
     tensorboard: TensorBoard = False,
+    only_counts: Annotated[
+        bool, typer.Option("--counts", help="Only show the counts that the sites choose to send.")
+    ] = False,
 ) -> None:
     """Coordinate a study. The same command resumes it."""
     with as_messages(_RETURN):
         enrolment = Enrolment.of(_member(folder, True, address), study, state, out)
+        if only_counts:
+            with _counting(enrolment.study):
+                return show_counts(enrolment.study, counts.collect(enrolment))
         with _running(enrolment, run := RunFolder(out), tensorboard) as (display, watch):
             if enrolment.study.evaluate:
                 evaluation.serve(enrolment, run)
@@ -87,12 +94,20 @@ def join(
         str | None, typer.Option(help='This site\'s own headers, as in "file=Path,patient=MRN".')
     ] = None,
     tensorboard: TensorBoard = False,
+    only_counts: Annotated[
+        bool, typer.Option("--counts", help="Only send the counts that fastkl check shows.")
+    ] = False,
 ) -> None:
     """Take part in a study with this site's images. The same command returns to it."""
     with as_messages(_RETURN):
         enrolment = Enrolment.of(_member(folder, False, address, proxy), study, state, out)
         local = {"device": device, "stream": stream, "workers": workers}
         local |= {"columns": columns} if columns else {}
+        if only_counts:
+            with _counting(enrolment.study):
+                sent = counts.send(enrolment, root.expanduser(), **local)
+            typer.echo("The coordinator has been sent this, and nothing else:")
+            return show_counts(enrolment.study, {enrolment.member.name: sent})
         with _running(enrolment, run := RunFolder(out), tensorboard) as (_, watch):
             if enrolment.study.evaluate:
                 evaluation.join(enrolment, root.expanduser(), run, **local)
@@ -110,6 +125,12 @@ def _member(
         owner, command = ("a site", "join") if coordinator else ("the coordinator", "serve")
         raise ValueError(f"{folder} belongs to {owner}, which runs fastkl {command}")
     return member
+
+
+def _counting(study: Study) -> contextlib.AbstractContextManager[None]:
+    if study.evaluate:
+        raise ValueError("--counts is for a study that trains, and this one only scores a model")
+    return showing_news()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The commands that make runs and report on them."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -12,19 +13,21 @@ from fastkl import experiments
 from fastkl.cli import info as installed
 from fastkl.cli import tables, terminal, theory
 from fastkl.cli.messages import as_messages
+from fastkl.cli.using import Device, OwnModel
 from fastkl.comm import DivergenceError, launched_with_peers
 from fastkl.experiments import reproduce as reproducing
 from fastkl.experiments import runner
 from fastkl.report.tensorboard import mirroring
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
+from fastkl.training import own_models, validation
 from fastkl.training import train as training
-from fastkl.training import validation
 from fastkl.training.baselines import FOLDER, planned
 from fastkl.training.config import Config
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.folder import RunFolder, find_run
 from fastkl.training.job import rank
+from fastkl.training.site_comparison import SiteComparison
 
 RESUME = "Interrupted. Run the same command to go on from the last checkpoint."
 Folder = Annotated[Path, typer.Option(file_okay=False, help="The folder of runs.")]
@@ -136,6 +139,15 @@ def _run_for(settings: dict[str, Any], origin: str, out: Path | None) -> tuple[C
 
 
 def _train(config: Config, folder: RunFolder, tensorboard: bool, prefix: str = "") -> None:
+    with (
+        _watching(config, prefix) as shown,
+        mirroring(folder, shown, tensorboard and rank() == 0) as watch,
+    ):
+        training.train(config, folder, watch)
+
+
+@contextlib.contextmanager
+def _watching(config: Config, prefix: str) -> Iterator[training.ProgressCallback]:
     unit = "round" if config.federated else "step"
     with terminal.progress(rank() == 0) as progress:
         task = progress.add_task("Training", total=None)
@@ -145,8 +157,31 @@ def _train(config: Config, folder: RunFolder, tensorboard: bool, prefix: str = "
             if line is not None and rank() == 0:
                 typer.echo(f"{prefix}{unit} {done}/{total}  {tables.progress_text(line)}")
 
-        with mirroring(folder, watch, tensorboard and rank() == 0) as watching:
-            training.train(config, folder, watching)
+        yield watch
+
+
+def compare(
+    run: Annotated[Path, typer.Argument(help="A site's finished run, from fastkl join.")],
+    root: Annotated[Path | None, typer.Option(help="Its images, if they have moved.")] = None,
+    weights: Annotated[
+        Path | None, typer.Option(help="The pretrained weights that the study started from.")
+    ] = None,
+    model: OwnModel = None,
+    device: Device = "auto",
+) -> None:
+    """Train a site alone and fine-tune the joint model, offline, and say which serves it best."""
+    with as_messages(RESUME):
+        folder, root = RunFolder(run), root and root.expanduser()
+        torch.set_flush_denormal(True)
+        for name, config, complete in own_models.unfinished(folder, root, weights, model, device):
+            with _watching(config, f"{name}: ") as watch:
+                complete(watch)
+        comparison = SiteComparison.of(folder)
+        assert comparison is not None
+        result = folder.read("result.json")
+        folder.write("result.json", result | {"comparison": comparison.as_json()})
+        tables.show_site_comparison(comparison)
+        typer.echo(f"Saved {run / FOLDER}")
 
 
 @_with_flags(("data", "root", "size", "model", "device", "compile", "mixed_precision"))

@@ -9,6 +9,7 @@ from fastkl import checks
 from fastkl.cli import terminal
 from fastkl.training.evaluation import Comparison, Evaluation
 from fastkl.training.metrics import METRICS, Estimate
+from fastkl.training.site_comparison import SiteComparison
 
 _MOST_CLASSES = 20
 _IN_PROGRESS = (
@@ -22,7 +23,7 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
     sites = evaluation.by_site if by_site and len(evaluation.sites) > 1 else {}
     split, total = evaluation.split, evaluation.sites[0] if len(evaluation.sites) == 1 else "all"
     typer.echo(f"Scores on {evaluation.scored}:")
-    _show(
+    show(
         ["Site", "Images", *(METRICS[metric].label for metric in overall.overall)],
         [
             [name, str(scores.images), *(e.text(metric) for metric, e in scores.overall.items())]
@@ -31,7 +32,7 @@ def show_scores(evaluation: Evaluation, by_site: bool) -> None:
     )
     if len(classes) <= _MOST_CLASSES:
         by_class = overall.by_class
-        _show(
+        show(
             ["Class", "Images", *(METRICS[metric].label for metric in by_class)],
             [
                 [name, str(images), *(each[k].text(metric) for metric, each in by_class.items())]
@@ -68,7 +69,7 @@ def show_totals(sites: Sequence[str], result: Mapping[str, Any], scored: str) ->
         return
     typer.echo(f"Scores on {scored}:")
     overall = {**result, "images": sum(each.get("images", 0) for each in result["clients"])}
-    _show(
+    show(
         ["Site", "Images", *(METRICS[metric].label for metric in shown)],
         [
             [name, str(own.get("images", "–"))]
@@ -93,16 +94,28 @@ def show_comparison(comparison: Comparison) -> None:
         return estimate.text(metric, sign) if estimate else "–"
 
     typer.echo(f"\n{METRICS[metric].label} on each site's own {split} images:")
-    _show(
+    show(
         ["Site", "Joint model", "Site alone", "Gain from joining"],
         [[r.name, text(r.joint), text(r.alone), text(r.gain, "+")] for r in comparison.by_site],
     )
     typer.echo(f"{METRICS[metric].label} on all the {split} images:")
     rows = [[row.name, text(row.score), text(row.gain, "+")] for row in comparison.by_model]
     joint = ["joint", text(comparison.joint.overall.overall[metric]), ""]
-    _show(["Model", "Score", "The joint model's lead"], [joint, *rows])
+    show(["Model", "Score", "The joint model's lead"], [joint, *rows])
 
 
-def _show(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def show_site_comparison(comparison: SiteComparison) -> None:
+    metric = comparison.joint.headline
+    typer.echo(f"\n{METRICS[metric].label} on {comparison.joint.scored}:")
+    rows = [
+        [row.name, row.score.text(metric), row.lead.text(metric, "+") if row.lead else ""]
+        for row in comparison.rows
+    ]
+    show(["Model", "Score", "Lead over the joint model"], rows)
+    for line in (*comparison.notes, "", comparison.verdict, f"To use it: {comparison.command()}"):
+        typer.echo(line)
+
+
+def show(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     terminal.show_table(header, rows)
     typer.echo()

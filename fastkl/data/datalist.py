@@ -38,13 +38,6 @@ class Datalist:
     copies: Sequence[set[str]] = field(default=(), compare=False)
     """The files of each image that is there more than once."""
 
-    @classmethod
-    def of(
-        cls, root: Path, target: Target, samples: list[Sample], site: str, released: bool
-    ) -> "Datalist":
-        samples, copies = (samples, []) if released else identity.identified(root, samples)
-        return cls(root, target, splitting.split(samples, site, released), site, released, copies)
-
     def akin(self, names: set[str]) -> set[str]:
         """The names of those samples, of their groups' other samples, and of their copies."""
         samples = joined(self.splits)
@@ -98,7 +91,7 @@ class Datalist:
         logger.info("%s %d images as %d×%d", verb, count, reader.width, reader.height)
         sets: list[Images] = [stream if streamed else stream.in_memory() for stream in streams]
         if "train" in wanted and used["train"]:
-            self.target.check(sets[wanted.index("train")], self.root, used["train"][0])
+            self.target.check(sets[wanted.index("train")], self.root, used["train"])
         return sets
 
     def _check_groups(self) -> None:

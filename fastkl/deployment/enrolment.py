@@ -54,13 +54,14 @@ class Enrolment(NamedTuple):
         is_first = file is None or digests(file) == member.study_digests
         if (study := own if file is None or is_first else studies.read(file)) is None:
             raise FileNotFoundError(f"{member.folder} has no study.toml: give --study")
-        if state is None and not os.access(state := member.folder, os.W_OK) and out is not None:
+        if state is None and not os.access(member.folder, os.W_OK):
             if study.config.privacy != "none":
                 raise PermissionError(
                     f"{member.folder} is read-only, and a private study needs a record of its "
                     "budget that outlasts --out: give --state, a folder that all studies share"
                 )
             state = out
+        state = state or member.folder
         history = History(member, state)
         handed_out = own is not None and _start_of(own) == _start_of(study)
         if file is not None and not is_first:

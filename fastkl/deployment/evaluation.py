@@ -47,7 +47,8 @@ def serve(enrolment: Enrolment, folder: RunFolder) -> None:
     if folder.finished and not folder.read("result.json")["unconfirmed"]:
         return
     with record.claimed(enrolment, config, folder) as job:
-        kept, line = Record(job, folder), next(iter(folder.metrics()), {"heard": []})
+        kept = Record(job, folder)
+        line: dict[str, Any] = next(iter(folder.metrics()), {"heard": []})
         for name, message in survey.collect(member, "evaluation", study.timeout, line["heard"]):
             line = kept.add(0, {"heard": sorted({*line["heard"], name})}, {name: message})
         awaited = [name for site, name in enumerate(member.sites) if site not in member.revoked]

@@ -103,6 +103,12 @@ class RunFolder:
         return self.read("run.json").get("member") if self.exists else None
 
     @property
+    def start(self) -> Path | None:
+        """In a study, where its owner kept the weights that it started from."""
+        start = self.read("study.json")["start"] if (self.path / "study.json").exists() else None
+        return start and Path(start["weights"])
+
+    @property
     def scored_split(self) -> str:
         return "validation" if self.config().validation else "test"
 

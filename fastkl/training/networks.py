@@ -97,7 +97,7 @@ def build(
 ) -> nn.Module:
     """A trial pass checks that the model suits the data."""
     file = weights_file(Path(weights)) if isinstance(weights, str) else None
-    earlier = file and FinishedModel.at(file, str(name), task)
+    earlier = FinishedModel.at(file, str(name), task) if file else None
     if not is_pretrained(name):
         weights = False
     elif file:

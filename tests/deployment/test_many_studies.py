@@ -108,6 +108,15 @@ def test_a_site_waits_for_a_study_of_another_name_and_is_refused_other_weights(t
         assert "private studies" not in succeeds("network", "budget", trained / "net" / site)
 
 
+def test_the_lead_sees_the_counts_that_the_sites_send_and_nothing_is_trained(tmp_path):
+    write_classes(network(tmp_path) / "hospitals" / "north", ["cat"], count=50, seed=7)
+    members.finish([members.start(tmp_path, name, "--counts") for name in EVERYONE])
+    shown = (tmp_path / "coordinator.log").read_text().splitlines()
+    assert ["dog", "16", "(50.0%)", "12", "(23.1%)", "28", "(33.3%)"] in [r.split() for r in shown]
+    assert '"classes": [40, 12]' in (tmp_path / "net" / "north" / "sent.jsonl").read_text()
+    assert not (tmp_path / "runs").exists()
+
+
 def test_a_runs_folder_holds_one_study(trained):
     out = f"--out={trained / 'north' / 'first'}"
     assert "in another study" in refusal(trained, "renamed", out, **SHARED, epochs=2)
@@ -138,9 +147,16 @@ def test_no_test_image_of_a_warm_start_has_trained_its_model(tmp_path):
     # Without its old test images, the site has to hold out some that it has trained on.
     for name in before["test"][1:]:
         (tmp_path / "hospitals" / "north" / name).unlink()
-    run(tmp_path, "second", **SHARED, epochs=1, weights="first")
-    (after,) = RunFolder(tmp_path / "north" / "second").read("partition.json")["clients"]
-    assert after["test"] == before["test"][:1]
+    for name, earlier in ("second", "first"), ("third", "second"):
+        run(tmp_path, name, **SHARED, epochs=1, weights=earlier)
+        (after,) = RunFolder(tmp_path / "north" / name).read("partition.json")["clients"]
+        assert after["test"] == before["test"][:1]
+    succeeds("compare", tmp_path / "north" / "third")
+    assert result(tmp_path, "north", "third")["comparison"].keys() == {
+        "joint",
+        "alone",
+        "fine_tuned",
+    }
 
 
 def test_a_site_adds_up_its_studies_and_keeps_to_its_cap(tmp_path):
