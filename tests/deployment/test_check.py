@@ -85,7 +85,7 @@ def test_every_damaged_image_is_named_beside_the_misfit(tmp_path):
 def test_a_file_that_only_decoding_finds_fails_the_check(tmp_path):
     write_classes(tmp_path / "site", side=32)
     (cut := tmp_path / "site/cat/2.png").write_bytes(cut.read_bytes()[:-900])
-    assert f"do not fit the study:\ncan't use {cut}" in fails(*check(tmp_path, CLASSES))
+    assert f"do not fit the study:\n  can't use {cut}" in fails(*check(tmp_path, CLASSES))
 
 
 def test_a_missing_window_or_folder_is_said_once(tmp_path):

@@ -38,6 +38,16 @@ def receive(site):
     return succeeds(*command("network show", north=site)).splitlines()
 
 
+def run_study(folder, serving, joining, out):
+    started = [members.Command(folder / "serve.log", *command(f"serve net/coordinator {serving}"))]
+    for site in ("north", "east"):
+        changes = {"north": site, "/data/images": f"images/{site}", out: f"{out}-{site}"}
+        words = command(f"join north {joining}", **changes)
+        started.append(members.Command(folder / f"{site}.log", *words))
+    members.finish(started)
+    assert members.same_weights(folder / out, folder / f"{out}-east")
+
+
 def test_the_guides_steps_give_every_member_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study = tomllib.loads(re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[0])
@@ -60,13 +70,16 @@ def test_the_guides_steps_give_every_member_a_model(tmp_path, monkeypatch):
         assert common[-1].endswith("east, north, west")
     Path("published.safetensors").unlink()
     succeeds(*command("network init --revoke"))
-    started = [members.Command(tmp_path / "serve.log", *command("serve net"))]
     for site in ("north", "east"):
         write_classes(tmp_path / "images" / site, study["classes"], 5)
-        changes = {"north": site, "/data/images": f"images/{site}", "run": f"run-{site}"}
-        started.append(members.Command(tmp_path / f"{site}.log", *command("join north", **changes)))
-    members.finish(started)
-    assert members.same_weights(tmp_path / "run", tmp_path / "run-east")
+    assert "fits the study" in succeeds(*command("check", **{"/data/images": "images/north"}))
+    run_study(tmp_path, "--out", "--root", "run")
+    # Another method and rate, from the pretrained weights in the folders.
+    del study["rounds"]
+    Path("second.toml").write_text(tomli_w.dumps(study | {"method": "RelayAdam", "epochs": 1}))
+    run_study(tmp_path, "--study", "--study", "run2")
+    assert "The cap is ε = 8" in succeeds(*command("network budget"))
+    assert "To use it" in succeeds(*command("compare run", run="run-north"))
     assert "10 predictions" in succeeds(
         *command("predict run", **{"/data/new-images": "images/north"})
     )

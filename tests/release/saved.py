@@ -1,4 +1,4 @@
-"""What is kept in format-1/, from release 0.1.0, and in release-0.2.0/.
+"""What is kept in format-1/, from release 0.1.0, and in the later releases' folders.
 
 A release gets a new folder, from `python -m tests.release.saved FOLDER`, and the old ones are never
 rewritten.
@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 import fastkl
-from fastkl.federated import FedAlign, FedSGD, Privacy
+from fastkl.federated import Balanced, FedAlign, FedSGD, Privacy
 from fastkl.training.config import parse
 from fastkl.training.folder import RunFolder
 from fastkl.training.train import train
 from tests.data.formats import write_classes
 from tests.federated.federations import SIZES, dataset, federation, weights
-from tests.release import saved_studies
+from tests.release import saved_since_0_3, saved_studies
 
 OPTIMIZERS = (
     "KLAdam",
@@ -47,6 +47,14 @@ NEW_FEDERATIONS = {
     "label-aware": {"method": FedAlign(label_aware=True), "lr": lambda round: 0.05 / (1 + round)},
     "client-level": {"method": "FedAvg", "privacy": Privacy("client", 50, 1e-5, seed=0)},
 }
+OPTIMIZERS_0_3 = {
+    "RelayAdam-8bit": functools.partial(fastkl.RelayAdam, message_bits=8, secure=True),
+    "RelayOptimizer": lambda params, lr, peer: fastkl.RelayOptimizer(
+        torch.optim.SGD(params, lr, momentum=0.9), peer=peer
+    ),
+}
+FEDERATIONS_0_3 = {"balanced": NEW_FEDERATIONS["FedSGD"] | {"class_weights": Balanced(3)}}
+ALL_FEDERATIONS = FEDERATIONS | NEW_FEDERATIONS | FEDERATIONS_0_3
 RUN = {
     "data": "classes",
     "root": "images",
@@ -68,7 +76,7 @@ def network(name, folder):
     for model in models:
         torch.nn.utils.vector_to_parameters(torch.arange(6.0), model.parameters())
     peers = fastkl.simulate(fastkl.topology.ring(2), [10, 30])
-    rule = getattr(fastkl, name)
+    rule = OPTIMIZERS_0_3.get(name) or getattr(fastkl, name)
     optimizers = [rule(m.parameters(), lr=0.01, peer=p) for m, p in zip(models, peers, strict=True)]
     stores = [fastkl.Checkpoints(folder, *pair) for pair in zip(models, optimizers, strict=True)]
     return models, optimizers, stores
@@ -92,7 +100,7 @@ def federated(name, folder, until):
     datasets = [dataset(client, size) for client, size in enumerate(SIZES)]
     for each in datasets:
         each.patients = [index // 2 for index in range(len(each))]
-    options = {"method": name, **(FEDERATIONS | NEW_FEDERATIONS)[name]}
+    options = {"method": name, **ALL_FEDERATIONS[name]}
     run = federation(folder=folder, datasets=datasets, **options)
     start = run.rounds_done
     for round in run.run():
@@ -102,7 +110,7 @@ def federated(name, folder, until):
 
 
 def resume(name, folder, until):
-    return (gossip if name in OPTIMIZERS + NEW_OPTIMIZERS else federated)(name, folder, until)
+    return (federated if name in ALL_FEDERATIONS else gossip)(name, folder, until)
 
 
 def own_ledger(folder):
@@ -111,9 +119,9 @@ def own_ledger(folder):
 
 def write_all(root):
     """Into the current folder, `root`."""
-    expected = {}
     os.environ["XDG_STATE_HOME"] = str(root.parent / "state")
-    for name in (*OPTIMIZERS, *NEW_OPTIMIZERS, *FEDERATIONS, *NEW_FEDERATIONS):
+    expected = saved_since_0_3.write_all(root)
+    for name in (*OPTIMIZERS, *NEW_OPTIMIZERS, *OPTIMIZERS_0_3, *ALL_FEDERATIONS):
         resume(name, root / name, 2)
         expected[name] = resume(name, root.parent / "unbroken" / name, 4)[1]
     torch.save(expected, root / "after-4-steps.pt")
@@ -145,7 +153,7 @@ def main(out):
         with contextlib.chdir(root):
             write_all(root)
         for file in (*root.rglob("*.json"), *root.rglob("config.toml")):
-            file.write_bytes(file.read_bytes().replace(bytes(root), b"/elsewhere"))
+            file.write_bytes(file.read_bytes().replace(bytes(root.parent), b"/elsewhere"))
         shutil.copytree(root, out)
 
 

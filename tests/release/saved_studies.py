@@ -29,7 +29,7 @@ STUDIES = {
     "private-study": {
         "method": "FedAlign", "rounds": 4, "batch_size": 99, "privacy": "record", "epsilon": 50,
     },
-    "gossip-study": {"method": "RelayAdam", "epochs": 2, "batch_size": 4},
+    "gossip-study": {"method": "RelayAdam", "epochs": 2, "batch_size": 4, "message_bits": 32},
 }  # fmt: skip
 
 
@@ -55,13 +55,13 @@ def write(name, folder):
         process.join()
     assert processes[EVERYONE.index(stopping)].exitcode == 0
     shutil.rmtree(folder / "hospitals")
-    for key in folder.rglob("key.pem"):
-        key.unlink()
+    for file in (*folder.rglob("key.pem"), *folder.glob("*.log")):
+        file.unlink()
 
 
 def resume(folder):
     members.write_sites(folder, SITES)
-    _sign_again(folder / "net")
+    sign_again(folder / "net")
     address = f"--address=127.0.0.1:{free_port()}"
     members.finish(
         [members.start(folder, name, address, prepare=members.seed_the_noise) for name in EVERYONE]
@@ -84,7 +84,7 @@ def _until_halfway(folder, name, stops):
         site.join(enrolment, folder / "hospitals" / name, run, watch)
 
 
-def _sign_again(net):
+def sign_again(net):
     keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("authority", *EVERYONE)}
     signer, pem, now = keys["authority"], serialization.Encoding.PEM, datetime.datetime.now()
     for name, key in keys.items():

@@ -13,12 +13,11 @@ from fastkl.training.folder import RunFolder
 from tests.data.formats import write_classes
 from tests.deployment import members
 from tests.helpers import assert_identical
-from tests.release import api, saved, saved_studies
+from tests.release import api, saved, saved_since_0_3, saved_studies
 from tests.training.command import fails, succeeds
 
-FORMAT_1, RELEASE_2 = (Path(__file__).parent / name for name in ("format-1", "release-0.2.0"))
-FORMATS = FORMAT_1, RELEASE_2
-DEFAULT_METHOD = {FORMAT_1.name: "CorrectedAdam", RELEASE_2.name: "RelayAdam"}
+FORMATS = [Path(__file__).parent / name for name in ("format-1", "release-0.2.0", "release-0.3.0")]
+FORMAT_1, RELEASE_2, RELEASE_3 = FORMATS
 # Format 1's CorrectedAdam took two passes. These are its checkpoint's weights after two more steps
 # of today's rule.
 ONE_PASS_WEIGHTS = [
@@ -37,19 +36,23 @@ def kept(release, tmp_path):
     return shutil.copytree(release, tmp_path / release.name)
 
 
-def in_each_release(names, new_names):
-    cases = [(FORMAT_1, name) for name in names] + [(RELEASE_2, n) for n in (*names, *new_names)]
+def in_each_release(*added):
+    """`added` holds the names that each release added."""
+    cases = [(each, n) for k, each in enumerate(FORMATS) for names in added[: k + 1] for n in names]
     ids = [f"{release.name}-{name}" for release, name in cases]
     return pytest.mark.parametrize(("release", "name"), cases, ids=ids)
 
 
 each_release = pytest.mark.parametrize("release", FORMATS, ids=lambda folder: folder.name)
-since_0_2_0 = pytest.mark.parametrize("release", [RELEASE_2], ids=lambda folder: folder.name)
+since_0_2_0 = pytest.mark.parametrize("release", FORMATS[1:], ids=lambda folder: folder.name)
+since_0_3_0 = pytest.mark.parametrize("release", FORMATS[2:], ids=lambda folder: folder.name)
 
 
 @pytest.mark.filterwarnings("ignore:with 3 clients", "error:.*learning-rate")
 @in_each_release(
-    [*saved.OPTIMIZERS, *saved.FEDERATIONS], [*saved.NEW_OPTIMIZERS, *saved.NEW_FEDERATIONS]
+    [*saved.OPTIMIZERS, *saved.FEDERATIONS],
+    [*saved.NEW_OPTIMIZERS, *saved.NEW_FEDERATIONS],
+    [*saved.OPTIMIZERS_0_3, *saved.FEDERATIONS_0_3],
 )
 def test_a_released_checkpoint_resumes_to_the_expected_weights(name, kept):
     start, weights = saved.resume(name, kept / name, 4)
@@ -65,7 +68,7 @@ def test_a_run_of_format_1_can_be_resumed_again(name, kept):
     assert [saved.resume(name, kept / name, until)[0] for until in (3, 4)] == [2, 3]
 
 
-@in_each_release(saved.OPTIMIZERS, saved.NEW_OPTIMIZERS)
+@in_each_release(saved.OPTIMIZERS, saved.NEW_OPTIMIZERS, ["RelayAdam-8bit"])
 def test_the_loaded_state_is_the_saved_one(name, kept):
     files = [kept / name / f"client-{client}/step-2.pt" for client in range(2)]
     _, optimizers, stores = saved.network(name, kept / name)
@@ -89,7 +92,8 @@ def test_a_released_run_folder_resumes_and_is_reported(kept, monkeypatch):
     )
     succeeds("report", "finished-run")
     report = Path("finished-run/report.csv").read_text("utf-8-sig")
-    assert f"{DEFAULT_METHOD[kept.name]},all,accuracy" in report
+    method = "CorrectedAdam" if kept.name == FORMAT_1.name else "RelayAdam"
+    assert f"{method},all,accuracy" in report
     predictor = fastkl.load_model("finished-run", model=saved.RUN["model"])
     assert predictor(torch.rand(1, 3, 2, 2)).shape == (1, 2)
 
@@ -143,7 +147,44 @@ def test_a_released_study_resumes_and_its_runs_are_usable(name, kept):
     assert predictor(torch.rand(1, 3, 2, 2)).shape == (1, 2)
 
 
+@since_0_3_0
+def test_a_released_state_of_the_ddp_hook_resumes(kept):
+    expected = torch.load(kept / "after-4-steps.pt")["hook"]
+    torch.testing.assert_close(saved_since_0_3.hook(kept / "hook.pt", range(2, 4)), expected)
+
+
+@since_0_3_0
+@pytest.mark.parametrize("name", saved_since_0_3.MODELS)
+def test_a_released_model_predicts_as_it_did(name, kept):
+    images = saved_since_0_3.write_inputs(name, kept / "inputs")
+    labels, found = saved_since_0_3.predictions(name, kept / name / "model.safetensors", images)
+    expected = torch.load(kept / "after-4-steps.pt")[name]
+    assert labels == expected[0]
+    torch.testing.assert_close(found, expected[1])
+    succeeds("report", kept / name)
+
+
+@since_0_3_0
+def test_a_released_network_keeps_its_studies_and_its_cap(kept):
+    folder = kept / "later-studies"
+    members.write_sites(folder, saved_studies.SITES)
+    saved_studies.sign_again(folder / "net")
+
+    def join(name, **changes):
+        options = saved_since_0_3.options(folder, "north", name, **changes)
+        return *members.arguments(folder, "north"), *options
+
+    for name in saved_since_0_3.LATER_STUDIES:
+        assert "already finished" in succeeds(*join(name))
+        for member in ("coordinator", "north"):
+            succeeds("report", folder / member / name)
+    assert "would spend the budget again" in fails(*join("second"), f"--out={kept / 'new'}")
+    assert "this site's cap is ε = 3" in fails(
+        *join("second", epsilon=1.5), f"--out={kept / 'new'}"
+    )
+
+
 def test_no_private_key_is_kept():
-    held = [file for file in RELEASE_2.rglob("*") if file.is_file()]
+    held = [file for release in FORMATS for file in release.rglob("*") if file.is_file()]
     assert any(file.suffix == ".pem" for file in held)
     assert not [file for file in held if b"PRIVATE KEY" in file.read_bytes()]
