@@ -1,6 +1,5 @@
 """The coordinator's part in a study. It has no images."""
 
-import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +8,10 @@ from typing import Any
 from torch import nn
 
 from fastkl import federated, network
-from fastkl.comm import DivergenceError
-from fastkl.deployment import record
+from fastkl.deployment import record, relay
 from fastkl.deployment.enrolment import Enrolment
 from fastkl.deployment.record import Record
 from fastkl.deployment.rounds import NetworkRounds
-from fastkl.federated.coordinator import LONGEST_FAREWELL
 from fastkl.training import methods, train
 from fastkl.training.folder import RunFolder
 from fastkl.training.job import Job, TrainingResult
@@ -44,7 +41,7 @@ def serve(
                 show(server.status)
                 server.complete(Record(job, folder), awaited(enrolment, folder), watch)
         else:
-            _relay(job, folder, enrolment, watch, show)
+            relay.serve(job, folder, enrolment, watch, show)
 
 
 def awaited(enrolment: Enrolment, folder: RunFolder) -> list[str]:
@@ -94,37 +91,3 @@ class _ServedStudy(NetworkRounds):
         if target is not None:
             holder.target_moments.copy_(target.stacked())
         return {0: holder}
-
-
-def _relay(
-    job: Job,
-    folder: RunFolder,
-    enrolment: Enrolment,
-    watch: train.ProgressCallback,
-    show: StatusCallback,
-) -> None:
-    record, timeout = Record(job, folder), enrolment.study.timeout
-
-    def add(report: network.GossipReport) -> dict[str, Any]:
-        values = {name: v if isinstance(v, dict) else {} for name, v in report.values.items()}
-        epochs = [v["epoch"] for v in values.values() if isinstance(v.get("epoch"), float)]
-        figures = {"epoch": epochs[0]} if epochs else {}
-        return record.add(report.steps, figures, {k: v.get("scores") for k, v in values.items()})
-
-    try:
-        result = network.coordinate(
-            enrolment.member,
-            out=folder.checkpoints,
-            timeout=timeout,
-            linger=min(timeout or math.inf, LONGEST_FAREWELL),
-            on_report=lambda report: watch(report.steps, 0, add(report)),
-            on_status=lambda status: show(lambda: status.traffic),
-        )
-    except DivergenceError as error:
-        raise DivergenceError(f"training diverged, so lower lr: {error}", error.rank) from error
-    if result.model is None:
-        raise ValueError("the sites have finished without sending their model")
-    job.model.load_state_dict(result.model)
-    diverged = not all(param.isfinite().all() for param in job.model.parameters())
-    final = TrainingResult(job.model, {"diverged": diverged}, {})
-    record.finish(add(result), final, list(result.unfinished))
