@@ -13,6 +13,14 @@ class Replica(Protocol):
     @property
     def steps(self) -> int: ...
 
+    @property
+    def relays(self) -> bool:
+        """Whether a step's gradient changes no weight until its round ends."""
+
+    @property
+    def overflows(self) -> bool:
+        """Whether the present step leaves its gradient out, as a GradScaler asks."""
+
     def run_config(self) -> dict[str, Any]:
         """What a site must have in common with those that it joins."""
 
@@ -25,8 +33,11 @@ class Replica(Protocol):
     def snapshot(self) -> dict[str, Any]:
         """What a site that joins needs. The tensors are not copies."""
 
-    def adopt(self, snapshot: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
-        """Takes another site's snapshot. `objects` are copied from that site next."""
+    def adopt(self, snapshot: Mapping[str, Any], objects: Mapping[str, Any]) -> bool:
+        """Takes another site's snapshot. `objects` are copied from that site next.
+
+        Returns whether the weights have changed, in which case the gradients are now zero.
+        """
 
     def follow_members(self, drops_gradients: bool) -> None:
         """Goes on with the peer's new graph, rank and sample counts.
@@ -42,11 +53,13 @@ class ElasticPeer(ProcessPeer):
         site: This site's number in the study, which never changes.
         network_id: The same at all the network's sites, and at no other's.
         replica: The optimizer that this peer serves.
+        scorekeeper: Knows who has counted in the steps so far. A checkpoint holds its `state_dict`.
     """
 
     site: int
     network_id: str
     replica: Replica | None = None
+    scorekeeper: Any
 
     @abstractmethod
     def catch_up(self, **objects: Any) -> int:

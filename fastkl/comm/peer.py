@@ -342,13 +342,17 @@ def require_same_config(
             continue
         pair = f"{'clients ' * isinstance(rank, int)}{rank} and {other_rank}"
         if name == "initial weights":
-            raise ValueError(
-                f"{pair} start from different weights. Seed them alike or copy one model; "
-                'connect(..., initial_weights="rank0") copies for you, and so does join'
-            )
+            raise different_starts(pair)
         if name == "model" and mine is not None and theirs is not None:
             raise ValueError(f"{pair} have different models: {_first_difference(mine, theirs)}")
         raise ValueError(f"{pair} disagree on the {name}: {mine} against {theirs}")
+
+
+def different_starts(pair: str) -> ValueError:
+    return ValueError(
+        f"{pair} start from different weights. Seed them alike or copy one model; "
+        'connect(..., initial_weights="rank0") copies for you, and so does join'
+    )
 
 
 def _first_difference(shapes: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> str:

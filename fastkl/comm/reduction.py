@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fastkl.ops.sums import Chunk, Sum, SumFormat
 
+_ROUNDING = 1e-4
+
 
 class Digests(NamedTuple):
     """What must be equal at every client, or their weights would part in silence."""
@@ -103,6 +105,18 @@ def _close(one: Any, other: Any) -> bool:
     if isinstance(one, float) and isinstance(other, float):
         return math.isclose(one, other, rel_tol=2e-7, abs_tol=1e-16)
     return bool(one == other)
+
+
+def within_rounding(own: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether no element differs by more than a tiny share of its own tensor's largest."""
+    for mine, theirs in zip(own, others, strict=True):
+        if mine.shape != theirs.shape:
+            return False
+        share = max(_ROUNDING, torch.finfo(mine.dtype).eps)
+        mine, theirs = mine.cpu().double(), theirs.cpu().double()
+        if mine.numel() and not (mine - theirs).abs().max() <= share * mine.abs().max():
+            return False
+    return True
 
 
 def checksum(tensors: Sequence[Tensor]) -> int:

@@ -121,6 +121,8 @@ class Checkpoints:
             "rng": torch.get_rng_state(),
             "schedule": self._schedule,
         }
+        if isinstance(self._peer, ElasticPeer):
+            content["participation"] = self._peer.scorekeeper.state_dict()
         if (device := self._device).type != "cpu":
             content[f"{device.type} rng"] = torch.get_device_module(device).get_rng_state(device)
         suffix = ".pt" if self._optimizer.resumable else ".unmixed"
@@ -241,6 +243,8 @@ class Checkpoints:
             raise ValueError(f"{file} is for another model: {abridged(differing)} differ")
         for name, value in self._objects.items():
             value.load_state_dict(content["objects"][name])
+        if isinstance(self._peer, ElasticPeer) and "participation" in content:
+            self._peer.scorekeeper.load_state_dict(content["participation"])
         torch.set_rng_state(content["rng"])
         if (state := content.get(f"{self._device.type} rng")) is not None:
             torch.get_device_module(self._device).set_rng_state(state, self._device)

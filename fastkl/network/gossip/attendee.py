@@ -11,7 +11,9 @@ from torch.profiler import record_function
 
 from fastkl.comm.errors import PeerError
 from fastkl.network.errors import Disconnected
+from fastkl.network.gossip import parts
 from fastkl.network.gossip.meetings import Attendance, Hello, Occasion, RunFinished, Verdict, within
+from fastkl.network.gossip.tally import Tally
 from fastkl.network.uplink import Uplink
 
 logger = logging.getLogger(__name__)
@@ -38,16 +40,22 @@ class Attendee:
         patience: The seconds for which to try to reach the coordinator.
     """
 
-    def __init__(self, uplink: Uplink, samples: int | None, patience: float) -> None:
-        self._uplink, self._samples, self.patience = uplink, samples, patience
+    def __init__(
+        self, uplink: Uplink, samples: int | None, patience: float, steps: Callable[[], int]
+    ) -> None:
+        self._uplink, self._samples, self.patience, self._steps = uplink, samples, patience, steps
         self.last: Verdict | None = None
         self.network = ""
         self.inbox: dict[Key, Any] = {}
         self.opening: list[Any] | None = None
         self.timeout = math.inf
         self._pending: Attendance | None = None
+        self._then: Callable[[Verdict], None] | None = None
         self._total: list[Tensor] = []
+        self._joiner = parts.Joiner()
         self._interrupted = self._late = False
+        self._called_after = math.inf
+        """The steps after which a member has come to the present meeting with a call."""
 
     def open(self) -> None:
         """Waits until the run opens."""
@@ -65,13 +73,20 @@ class Attendee:
         value: Any = None,
         ok: bool = True,
         chunks: int = 0,
+        tally: Tally | None = None,
+        then: Callable[[Verdict], None] | None = None,
     ) -> None:
-        """Comes to a meeting, without waiting for its end. The value must stay as it is."""
+        """Comes to a meeting, without waiting for its end. The value must stay as it is.
+
+        `then` is given the verdict, unless this site is dropped.
+        """
         assert self._pending is None
         after = None if self.last is None else self.last.id
-        self._pending = Attendance(after, occasion, topic, steps, ok, self._late, value, chunks)
-        self._late = False
-        self._uplink.send(self._pending.packed(), what=topic)
+        self._pending = Attendance(
+            after, occasion, topic, steps, ok, self._late, value, chunks, tally and tally.packed()
+        )
+        self._late, self._then = False, then
+        self._send(self._pending.packed(), topic)
 
     def verdict(self) -> Verdict | None:
         """Waits for the end of any meeting that it has come to. None if it has been dropped."""
@@ -90,12 +105,12 @@ class Attendee:
 
     def send(self, sites: Sequence[int], after: str, name: str, value: Any) -> None:
         """The value must stay as it is."""
-        self._uplink.send([after, name, value], sites, name, copy=False)
+        self._send([after, name, value], name, sites, copy=False)
 
     def upload(self, stream: int, words: Tensor) -> None:
         """A chunk of a sum. It is copied, since the next round writes there before it masks."""
         chunk = {"kind": "chunk", "network": self.network, "stream": stream, "words": words}
-        self._uplink.send(chunk, what="masked sum")
+        self._send(chunk, "masked sum")
 
     def poll(self) -> None:
         while self._receive(0):
@@ -105,7 +120,8 @@ class Attendee:
         """Waits for messages. Returns False once there is no point, or after a silent timeout."""
         with record_function(f"fastkl.wait_for_{what}"):
             while not ready():
-                if self._interrupted:
+                # A member that is in a call sends nothing for a later step.
+                if self._interrupted or self._steps() > self._called_after:
                     self.poll()
                     return ready()
                 if not self._receive(self.timeout) and not self._interrupted:
@@ -113,6 +129,12 @@ class Attendee:
         return True
 
     # The connection.
+
+    def _send(
+        self, value: Any, what: str, to: Sequence[int] | None = None, copy: bool = True
+    ) -> None:
+        for part in parts.cut(value, self._uplink.member.largest_message):
+            self._uplink.send(part, to, what, copy and part is value)
 
     def _receive_or_connect(self) -> None:
         try:
@@ -151,9 +173,14 @@ class Attendee:
         last = None if self.last is None else within(member.largest_message, self.last.packed())
         self._uplink.send(Hello(self._samples, self.opening, last).packed(), what="hello")
         if self._pending is not None:
-            self._uplink.send(self._pending.packed(), what=self._pending.topic)
+            self._send(self._pending.packed(), self._pending.topic)
 
     def _handle(self, sender: int | None, message: Any) -> None:
+        try:
+            if (message := self._joiner.whole(sender, message)) is None:
+                return
+        except ValueError:
+            message = None  # It is malformed.
         match sender, message:
             case int(site), [str(after), str(name), value]:
                 self.inbox[after, site, name] = value
@@ -165,6 +192,8 @@ class Attendee:
                 self._total.append(words)
             case None, {"kind": "interrupt"}:
                 self._interrupted = True
+            case None, {"kind": "called", "steps": int(steps)}:
+                self._called_after = steps
             case None, {"kind": "dismiss"}:
                 self.last = self._pending = None
                 self._interrupted = True
@@ -173,8 +202,10 @@ class Attendee:
             case None, {"kind": "refuse", "reason": reason}:
                 self.last = self._pending = None
                 raise ValueError(reason)
-            case None, {"kind": "finished", "steps": steps, "model": model}:
-                raise RunFinished(steps, model)
+            case None, {"kind": "finished", "steps": steps, "model": model, "tally": tally}:
+                tally = Tally.unpacked(tally)
+                participation = tally.participation(self._uplink.sites)
+                raise RunFinished(steps, model, participation, tally.samples)
             case _:
                 raise PeerError("the coordinator sent a message that has no place in gossip")
 
@@ -188,5 +219,8 @@ class Attendee:
             lacks_total = verdict.ok and len(verdict.total or ()) != chunks
         # Without the total it can't step with the others, so it has to catch up.
         self.last, self._pending, self._interrupted = None if lacks_total else verdict, None, False
+        self._called_after = math.inf
+        if self._then is not None:
+            self._then(verdict)
         current = self.network, verdict.id
         self.inbox = {key: value for key, value in self.inbox.items() if key[0] in current}

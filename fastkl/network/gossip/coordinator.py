@@ -16,8 +16,10 @@ from fastkl import checks
 from fastkl.checks import abridged
 from fastkl.comm.errors import DivergenceError, PeerError
 from fastkl.network.events import Event, Left, Received
+from fastkl.network.gossip import parts
 from fastkl.network.gossip.meetings import Attendance, Candidacy, Hello, Occasion, Verdict, within
 from fastkl.network.gossip.membership import Membership
+from fastkl.network.gossip.tally import Tally, missed, require_training
 from fastkl.network.hub import Hub
 from fastkl.network.member import Source
 from fastkl.network.roster import POLL, Roster
@@ -41,12 +43,18 @@ class GossipReport:
         values: Each site's value, by name.
         model: The `state_dict` that came with it, or None.
         unfinished: In a run's result, the sites that have not heard of its end.
+        participation: For each site, in how many of the steps it "counted", and in how many it was
+            "absent", was "late", had a gradient that was "not_finite" under a GradScaler, or had
+            one that was "discarded" with its round. Reasons that never applied are left out. It is
+            empty if the run has gone on from a state that `Checkpoints` did not save, or that
+            release 0.2.0 did.
     """
 
     steps: int
     values: dict[str, Any]
     model: dict[str, Tensor] | None = dataclasses.field(default=None, repr=False)
     unfinished: tuple[str, ...] = ()
+    participation: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,12 +111,13 @@ def coordinate(
         log: The file that records what is sent. The default is `sent.jsonl` in `folder`.
 
     Returns:
-        The run's number of steps, and what the sites reported after the last of them.
+        The run's number of steps, who counted in them, and what the sites reported after the last.
 
     Raises:
         ValueError: An argument is invalid, or `out` holds another network's run.
         PeerError: A site has stopped the run, because the sites disagree on what they train or
-            are out of step. It is a `DivergenceError` if training has diverged.
+            are out of step, or no site has counted in any step. It is a `DivergenceError` if
+            training has diverged.
     """
     hub, stopped = Hub(folder, "gossip", log), None
     try:
@@ -151,6 +160,8 @@ class GossipCoordinator:
         self._samples: dict[int, int | None] = {}
         self._opens_at = math.inf
         self._report, self._finished = GossipReport(0, {}), False
+        self._tally = Tally({}, complete=False)
+        self._joiner = parts.Joiner()
         self._shown: object = None
         if self._file is not None and self._file.exists():
             self._load(self._file)
@@ -178,7 +189,10 @@ class GossipCoordinator:
                 self._handle(event)
         if unfinished := roster.named(roster.untold):
             logger.warning("%s have not heard that the run has finished", abridged(unfinished))
-        return dataclasses.replace(self._report, unfinished=unfinished)
+        participation = self._tally.participation(roster.names)
+        if clauses := missed(participation):
+            logger.warning("not every site took part in every step: %s", "; ".join(clauses))
+        return dataclasses.replace(self._report, unfinished=unfinished, participation=participation)
 
     # The sites' messages.
 
@@ -207,6 +221,9 @@ class GossipCoordinator:
                 self._greet(site, Hello.unpacked(message))
             case {"kind": "Attendance"} if site in self._samples:
                 self._membership.attend(site, _checked_attendance(message))
+            case {"kind": "part", "piece": str() | Tensor(), "of": str(), "count": int()}:
+                if (whole := self._joiner.whole(site, message)) is not None:
+                    self._receive(site, whole)
             case {"kind": "chunk", "network": str(network), "stream": int(stream), "words": words}:
                 if not isinstance(words, Tensor) or words.dtype != torch.int32:
                     raise ValueError("a chunk that is not integers")
@@ -240,8 +257,9 @@ class GossipCoordinator:
             self._open(hello.opening)
 
     def _send(self, sites: Iterable[int], message: dict[str, Any]) -> None:
-        message = within(self._hub.member.largest_message, message)
-        self._hub.send(sites, message, message["kind"].lower())
+        largest, sites = self._hub.member.largest_message, list(sites)
+        for part in parts.cut(within(largest, message), largest) if sites else ():
+            self._hub.send(sites, part, message["kind"].lower())
 
     # The start and the end.
 
@@ -264,27 +282,32 @@ class GossipCoordinator:
 
     def _conclude(self, here: Mapping[int, Attendance]) -> bool:
         first = next(iter(here.values()))
+        if first.occasion not in (Occasion.REPORT, Occasion.FINISH):
+            return True
+        tally = Tally.unpacked(first.tally or {})
+        participation = tally.participation(self._roster.names)
         if first.occasion == Occasion.REPORT:
             model = first.value["model"]
             if first.value["has_model"] and model is None:
                 return False  # The site that was to bring it is lost.
             values = {self._roster.names[site]: each.value["value"] for site, each in here.items()}
             if self._on_report is not None:
-                self._on_report(GossipReport(first.steps, values, model))
+                self._on_report(GossipReport(first.steps, values, model, (), participation))
             if model is None and self._report.steps == first.steps:
                 model = self._report.model
             self._report = GossipReport(first.steps, values, model)
-            self._save()
-        elif first.occasion == Occasion.FINISH:
+        else:
+            require_training(participation)
             if self._report.steps != first.steps:
                 self._report = GossipReport(first.steps, {})
             self._finished = True
-            self._save()
+        self._tally = tally
+        self._save()
         return True
 
     def _tell_of_the_end(self, sites: Iterable[int]) -> None:
-        report = self._report
-        self._send(sites, {"kind": "finished", "steps": report.steps, "model": report.model})
+        end = {"steps": self._report.steps, "model": self._report.model}
+        self._send(sites, {"kind": "finished", **end, "tally": self._tally.packed()})
 
     def _show(self) -> None:
         membership, quorum = self._membership, self._roster.quorum
@@ -310,6 +333,7 @@ class GossipCoordinator:
         report, told = self._report, sorted(self._roster.told)
         content = {"opening": self._opening, "finished": self._finished, "told": told}
         content["report"] = [report.steps, report.values, report.model]
+        content["tally"] = self._tally.packed()
         files.save(self._file, FORMAT_VERSION, content, self._label())
 
     def _load(self, file: Path) -> None:
@@ -317,10 +341,16 @@ class GossipCoordinator:
         files.require_label(file, label or {}, self._label())
         self._opening, self._finished = content["opening"], content["finished"]
         self._roster.told, self._report = set(content["told"]), GossipReport(*content["report"])
+        if "tally" in content:  # Release 0.2.0 kept none.
+            self._tally = Tally.unpacked(content["tally"])
 
 
 def _checked_attendance(message: dict[str, Any]) -> Attendance:
     attendance = Attendance.unpacked(message)
+    if attendance.occasion in (Occasion.REGROUP, Occasion.REPORT, Occasion.FINISH):
+        tally = Tally.unpacked(attendance.tally or {})
+        if not 0 <= tally.steps <= attendance.steps:
+            raise ValueError("a Tally of steps that were not taken")
     match Occasion(attendance.occasion), attendance.value:
         case Occasion.REGROUP, dict(value):
             attendance.value = Candidacy.unpacked(value)

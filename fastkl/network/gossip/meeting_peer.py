@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastkl import checks
@@ -15,9 +16,16 @@ from fastkl.comm.delivery import Delivery
 from fastkl.comm.elastic import ElasticPeer, Replica
 from fastkl.comm.envelope import Envelope, Exchange
 from fastkl.comm.errors import DivergenceError, PeerError, Undelivered
-from fastkl.comm.peer import Received, checked_graph
-from fastkl.comm.reduction import Digests, Reduction, require_agreement
-from fastkl.network.gossip import transfers
+from fastkl.comm.peer import (
+    FIRST_STEP,
+    Received,
+    RunConfig,
+    checked_graph,
+    different_starts,
+    require_same_config,
+)
+from fastkl.comm.reduction import Digests, Reduction, require_agreement, within_rounding
+from fastkl.network.gossip import tally, transfers
 from fastkl.network.gossip.attendee import Attendee
 from fastkl.network.gossip.meetings import Candidacy, Formation, Occasion, RunFinished, Verdict
 from fastkl.network.gossip.seals import Seals
@@ -49,11 +57,12 @@ class MeetingPeer(ElasticPeer):
         self.network_id = uplink.member.network_id
         self._samples, self._make_graph, self._copies_weights = samples, graph, copies_weights
         self._graphs: dict[int, Graph] = {}
-        self._attendee = Attendee(uplink, samples, patience)
+        self._attendee = Attendee(uplink, samples, patience, lambda: self._steps)
         self._signer = Signer(uplink.member)
         self._attendee.open()
         opening = dict(self._attendee.opening or ())
         self.opening_counts = {uplink.sites[site]: count for site, count in opening.items()}
+        self.scorekeeper: tally.Scorekeeper = tally.Scorekeeper(self.opening_counts)
         # Until the first network is formed, so that an optimizer can be built.
         counts = dict(sorted({**opening, self.site: samples}.items()))
         super().__init__(self._graph_of(len(counts)), 0, None, "raise")
@@ -70,11 +79,36 @@ class MeetingPeer(ElasticPeer):
         self._upload: Upload | None = None
         self._given_to: list[int] | None = None
         """The members of the first sum for which the present gradient has left this site."""
+        self._stale = self._discards = False
+        """Whether the present gradient was for old weights, and whether its round is given up."""
+        self._summed: Verdict | None = None
+        """That of the sum which the present step has applied."""
 
     @property
     def present(self) -> bool:
         """False from when this site learns that it has been dropped, until its next step."""
         return self._attendee.last is not None and not self._behind
+
+    # Who has counted.
+
+    def _outcome(self) -> str:
+        """This site's, in the present step."""
+        assert self.replica is not None
+        if self._stale:
+            return tally.LATE
+        if self.replica.overflows:
+            return tally.NOT_FINITE
+        return tally.DISCARDED if self._discards else tally.COUNTED
+
+    def _end_round(self, verdict: Verdict) -> None:
+        names = (self.members[self._sites.index(site)] for site in verdict.members)
+        outcomes = {name: own for name, (own, *_) in zip(names, verdict.values, strict=True)}
+        self.scorekeeper.end_round(outcomes, verdict.latecomers)
+
+    def _tally_so_far(self) -> tally.Tally:
+        self.scorekeeper.fit(self._steps)
+        unused = self.replica is not None and self.replica.relays
+        return self.scorekeeper.so_far(self.members, tally.DISCARDED if unused else tally.COUNTED)
 
     # Meetings.
 
@@ -88,7 +122,13 @@ class MeetingPeer(ElasticPeer):
         """None if the others go on without this site."""
         if self._behind or (self._attendee.verdict() is None and occasion == Occasion.STEP):
             return None
-        self._attendee.attend(occasion, topic, self._steps, value, ok, chunks)
+        counts = None
+        if occasion == Occasion.REGROUP:
+            self.scorekeeper.fit(self._steps)
+            counts = self.scorekeeper.tally
+        elif occasion in (Occasion.REPORT, Occasion.FINISH):
+            counts = self._tally_so_far()
+        self._attendee.attend(occasion, topic, self._steps, value, ok, chunks, counts)
         return self._attendee.verdict()
 
     def _gather(self, topic: str, value: Any, between_steps: bool = False) -> dict[int, Any]:
@@ -173,7 +213,7 @@ class MeetingPeer(ElasticPeer):
             assert formed is not None
             formation = Formation.unpacked(formed.values)
             copied = self._agree_on_keys(own, formed, formation)
-            copied = copied and self._copy_state(replica, formed, formation)
+            copied = copied and self._copy_state(replica, formed, formation, in_step)
             # Those that copy may have another step count than the rest until they have succeeded.
             attendee.attend(Occasion.STEP, "the copying of state", formation.steps, ok=copied)
             if (verdict := attendee.verdict()) is not None and not verdict.change:
@@ -183,11 +223,14 @@ class MeetingPeer(ElasticPeer):
         self._mailbox = RelayedMailbox(attendee, formed.id, formed.members, self.site, self._seals)
         self._delivery = Delivery(self._mailbox)
         # Two totals that differed by one site's gradient would reveal it.
-        replica.follow_members(
-            formation.drops_gradients or self._given_to not in (None, self._sites)
-        )
-        self._formed_for = replica
-        self._restarted = self._sent = self._missed = False
+        drops = formation.drops_gradients or self._given_to not in (None, self._sites)
+        replica.follow_members(drops)
+        if drops:
+            self.scorekeeper.discard()
+        self._formed_for, self._discards, self._restarted = replica, drops, formation.provisional
+        self._sent = self._missed = False
+        if formation.provisional and in_step and self.site in formation.copiers:
+            self._lineage = None
         logger.info(
             "%s trains with %s from step %d", self.name, abridged(self.members), self._steps
         )
@@ -216,7 +259,9 @@ class MeetingPeer(ElasticPeer):
         self._masks = Masks(own, publics, bytes.fromhex(group_key))
         return True
 
-    def _copy_state(self, replica: Replica, formed: Verdict, formation: Formation) -> bool:
+    def _copy_state(
+        self, replica: Replica, formed: Verdict, formation: Formation, in_step: bool
+    ) -> bool:
         mailbox = self._mailbox_now()
         if self.site == formation.donor and formation.copiers:
             states = {name: value.state_dict() for name, value in self._objects.items()}
@@ -228,14 +273,18 @@ class MeetingPeer(ElasticPeer):
                 snapshot, states = mailbox.take_state(donor)
             except Undelivered:
                 return False
+            if not (snapshot["steps"] or self._steps or self._copies_weights):
+                raise PeerError("this site was sent starting weights in place of its own")
             self._jumps += snapshot["steps"] != self._steps
             try:
-                replica.adopt(snapshot, self._objects)
+                self._stale |= replica.adopt(snapshot, self._objects) and in_step
                 for name, value in self._objects.items():
                     value.load_state_dict(states[name])
             except ValueError:
                 self._attendee.last = None  # The fault is this site's, so the others go on.
                 raise
+            self.scorekeeper.own = []
+        self.scorekeeper.follow(tally.Tally.unpacked(formation.tally), formation.steps)
         self._lineage = formed.id
         return True
 
@@ -258,14 +307,48 @@ class MeetingPeer(ElasticPeer):
             last, self._behind = self._attendee.verdict(), False
             if last is None or last.change or self._restarted:
                 self._regroup(in_step=True)
+            while self._restarted:
+                self._regroup(in_step=True)
+
+    def check_consistent(self, step: int, run_config: RunConfig, device: torch.device) -> None:
+        """One seed gives other last bits on another CPU, so all take the first site's."""
+        with self._guard():
+            found, start = self._gather(FIRST_STEP, run_config), "initial weights"
+            for rank, other in found.items():
+                own = {**found[self.rank], start: other.get(start)}
+                require_same_config(self.name, own, self.members[rank], other)
+            first = min(found)
+            if odd := [rank for rank in found if found[rank].get(start) != found[first].get(start)]:
+                with contextlib.suppress(Undelivered):
+                    self._take_initial_weights(odd)
+
+    def _take_initial_weights(self, ranks: list[int]) -> None:
+        own = [param.detach() for param in self.user.params]
+        first = self._first_clients(FIRST_STEP, own, ranks)
+        if self.rank in ranks:
+            if not within_rounding(own, first):
+                raise different_starts(f"{self.name} and {self.members[0]}")
+            for param, value in zip(own, first, strict=True):
+                param.copy_(value)
 
     def should_commit(self) -> bool:
-        if self._sent and self._attendee.last is not None:
-            # Its verdict is awaited in the next step, so it travels beside the messages.
-            with self._guard():
-                self._attendee.attend(Occasion.STEP, "step()", self._steps, ok=not self._missed)
-        rewound, self._sent, self._rewound = self._rewound, False, False
-        return not rewound
+        if self._rewound:
+            self._rewound = False
+            return False
+        with self._guard():
+            counts = self.sample_counts or [None] * len(self.members)
+            self.scorekeeper.add_step(self._outcome(), dict(zip(self.members, counts, strict=True)))
+            if self._summed is not None:
+                self._end_round(self._summed)
+                self._discards = False
+            elif self._sent and self._attendee.last is not None:
+                # Its verdict is awaited in the next step, so it travels beside the messages.
+                self._attendee.attend(
+                    Occasion.STEP, "step()", self._steps, [list(self.scorekeeper.own)],
+                    ok=not self._missed, then=self._end_round,
+                )  # fmt: skip
+        self._sent, self._stale, self._summed = False, False, None
+        return True
 
     def restart(self) -> None:
         self._restarted = True
@@ -305,7 +388,7 @@ class MeetingPeer(ElasticPeer):
             while (total := self._sum(reduction)) is not None:
                 if reduction.settles(total):
                     reduction.apply(total)
-                    self._given_to = None
+                    self._given_to, self._summed = None, self._attendee.last
                     try:
                         return reduction.conclude(total.format.mark_in(total.data))
                     except DivergenceError as error:
@@ -319,10 +402,11 @@ class MeetingPeer(ElasticPeer):
         if upload is not None:
             upload.advance()
         self._upload, chunks = None, len(upload.streams) if upload else 0
-        verdict = self._meet(Occasion.STEP, "step()", reduction.digests, self._intact, chunks)
+        value = [*self.scorekeeper.own, self._outcome()], *reduction.digests
+        verdict = self._meet(Occasion.STEP, "step()", value, self._intact, chunks)
         if verdict is None:
             return None
-        for site, digests in zip(verdict.members, verdict.values, strict=True):
+        for site, (_, *digests) in zip(verdict.members, verdict.values, strict=True):
             other = self.members[self._sites.index(site)]
             require_agreement(self.name, reduction.digests, other, Digests(*digests))
         if not verdict.ok:

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from fastkl.comm.errors import PeerError
 
+Participation = dict[str, dict[str, int]]
+"""For each site, the steps in which it "counted", and the others by reason."""
+
 
 class RunFinished(PeerError):
     """The other sites finished the run while this one was away.
@@ -19,16 +22,27 @@ class RunFinished(PeerError):
     Args:
         steps: The number of steps that the run took.
         model: The `state_dict` that the sites reported after the last step, or None.
+        participation: Who counted in those steps.
+        all_counts: The samples of the sites that took part.
 
     Attributes:
         steps: The number of steps that the run took.
         model: The `state_dict` that the sites reported after the last step, or None.
+        participation: As a [`GossipReport`][fastkl.network.GossipReport] has it.
+        all_counts: The samples of each site that opened the run or trained in it, by name.
     """
 
-    def __init__(self, steps: int, model: dict[str, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        steps: int,
+        model: dict[str, Tensor] | None = None,
+        participation: Participation | None = None,
+        all_counts: dict[str, int | None] | None = None,
+    ) -> None:
         kept = "They reported no model" if model is None else "Their model is this error's .model"
         super().__init__(f"the other sites have finished the run, after {steps} steps. {kept}")
         self.steps, self.model = steps, model
+        self.participation, self.all_counts = participation or {}, all_counts or {}
 
 
 class Occasion(enum.StrEnum):
@@ -41,7 +55,7 @@ class Occasion(enum.StrEnum):
     FINISH = "finish"
 
 
-class _Notice:
+class Notice:
     """Travels as a dict."""
 
     def packed(self) -> dict[str, Any]:
@@ -60,7 +74,7 @@ class _Notice:
 
 
 @dataclasses.dataclass
-class Verdict(_Notice):
+class Verdict(Notice):
     """How a meeting ended.
 
     Each site keeps the last one, which is all that a restarted coordinator needs to go on.
@@ -80,6 +94,8 @@ class Verdict(_Notice):
     values: Any = None
     total: list | None = None
     """The chunks of the sum that it closes, under their mask. They have usually gone ahead."""
+    latecomers: list[str] = dataclasses.field(default_factory=list)
+    """The sites that are connected, and are not among the members."""
 
 
 def within(largest: int, message: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +105,7 @@ def within(largest: int, message: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
-class Hello(_Notice):
+class Hello(Notice):
     """The first message on each of a site's connections."""
 
     samples: int | None
@@ -100,7 +116,7 @@ class Hello(_Notice):
 
 
 @dataclasses.dataclass
-class Attendance(_Notice):
+class Attendance(Notice):
     """A site has come to a meeting."""
 
     after: str | None
@@ -114,10 +130,12 @@ class Attendance(_Notice):
     value: Any = None
     chunks: int = 0
     """How many it has uploaded, if the meeting closes a sum."""
+    tally: dict | None = None
+    """Its `Tally`, if it reports, finishes or regroups."""
 
 
 @dataclasses.dataclass
-class Candidacy(_Notice):
+class Candidacy(Notice):
     """The value that a site brings to a meeting that forms a new network."""
 
     samples: int | None
@@ -134,7 +152,7 @@ class Candidacy(_Notice):
 
 
 @dataclasses.dataclass
-class Formation(_Notice):
+class Formation(Notice):
     """The value of the verdict that forms a new network."""
 
     names: list[str]
@@ -148,3 +166,8 @@ class Formation(_Notice):
     keys: list[dict[str, str]]
     drops_gradients: bool
     """Whether some member's has been given to another set of members."""
+    tally: dict[str, Any]
+    """The donor's."""
+    provisional: bool
+    """Whether to form it again once all are inside their step. A site that copies inside its own
+    needs that step's learning rate, which the donor's script may have yet to set."""

@@ -55,7 +55,7 @@ class Membership:
         """Members whose process has ended, or has forgotten this network."""
         self._done: set[int] = set()
         """Sites that have finished before the others."""
-        self._decided = self._broken = self._in_grace = False
+        self._decided = self._broken = self._in_grace = self._called = False
         self._deadline: float | None = None
 
     @property
@@ -84,9 +84,14 @@ class Membership:
 
     def attend(self, site: int, attendance: Attendance) -> None:
         self._waiting[site] = attendance
-        failed = not attendance.ok or attendance.occasion == Occasion.FINISH
-        if failed and self._is_member(site, attendance) and not self._broken:
+        if not self._is_member(site, attendance) or self._broken:
+            return
+        if not attendance.ok or attendance.occasion == Occasion.FINISH:
             self._interrupt()
+        elif attendance.occasion in (Occasion.CALL, Occasion.REPORT) and not self._called:
+            # A member that has gone on to another step would wait for this one's message.
+            self._called = True
+            self._send(self.last.members, {"kind": "called", "steps": attendance.steps})
 
     def _interrupt(self) -> None:
         """Nobody should go on waiting for a message that may never come."""
@@ -162,7 +167,11 @@ class Membership:
         if len(set(map(_place, here.values()))) < 2:
             return here
         finishing = [site for site, a in here.items() if a.occasion == Occasion.FINISH]
-        self._done |= {site for site in finishing if here[site].value is True}
+        done = {site for site in finishing if here[site].value is True}
+        if 2 * len(done) > len(here) and len(self._roster.eligible - done) < self._roster.quorum:
+            finishing = []  # The run is over, and it is the rest that are out of step.
+        else:
+            self._done |= done
         places = {site: _place(a) for site, a in here.items()}
         counts = collections.Counter(p for s, p in places.items() if s not in finishing)
         ranked = counts.most_common(2)
@@ -227,15 +236,19 @@ class Membership:
         copiers = [
             site
             for site, offer in offers.items()
-            if (steps[site], offer.lineage) != state
-            or (offer.copies_first and state == (0, None) and site != donor)
+            if steps[site] or steps[donor] or offer.copies_first
+            if (steps[site], offer.lineage) != state or (state == (0, None) and site != donor)
         ]
         in_step = any(offer.in_step for offer in offers.values())
+        provisional = not offers[donor].in_step and any(offers[site].in_step for site in copiers)
         present = [names[site] for site in offers]
         keys = [offer.key for offer in offers.values()]
         given = [offer.given_to for site, offer in offers.items() if steps[site] == steps[donor]]
         drops = any(sites not in (None, list(offers)) for sites in given)
-        formation = Formation(present, counts, steps[donor], donor, copiers, in_step, keys, drops)
+        formation = Formation(
+            present, counts, steps[donor], donor, copiers, in_step, keys, drops,
+            self._waiting[donor].tally or {}, provisional,
+        )  # fmt: skip
         logger.info("%s train from step %d", abridged(formation.names), steps[donor])
         self.excused.clear()
         self._announce(list(offers), steps[donor], values=formation.packed())
@@ -261,13 +274,15 @@ class Membership:
         for site in sorted(set(self.last.members) - set(members)):
             logger.warning("the run goes on without %s", self._roster.names[site])
         name, number = secrets.token_hex(8), self.last.number + 1
-        self.last, self.steps = Verdict(name, self.last.id, number, members, **outcome), steps
+        late = list(self._roster.named(self.connected - self._done - set(members)))
+        self.last = Verdict(name, self.last.id, number, members, **outcome, latecomers=late)
+        self.steps = steps
         for site in members:
             del self._waiting[site]
         self._cut.clear()
         self._gone.clear()
         self._decided, self._deadline = True, None
-        self._broken = self._in_grace = False
+        self._broken = self._in_grace = self._called = False
         self._send(members, self.last.packed())
 
 

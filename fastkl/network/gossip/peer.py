@@ -43,8 +43,8 @@ def join(
         graph: Makes the graph for a number of sites, as `fastkl.topology.ring` does. It is called
             again whenever the members change, and must be the same at every site. RelayAdam sums
             at the coordinator, whatever the graph.
-        initial_weights: "check" requires all sites to start from equal weights. "rank0" copies
-            the first site's to the others.
+        initial_weights: "check" requires all sites to start from weights that are equal but for
+            rounding. "rank0" copies the first site's to the others, whatever they are.
         patience: The seconds for which to keep trying whenever the coordinator can't be reached.
         log: The file that records what is sent. The default is `sent.jsonl` in `folder`.
 
@@ -107,6 +107,17 @@ class JoinedPeer(MeetingPeer):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._leave(error, on_purpose=True)
+
+    @property
+    def all_counts(self) -> dict[str, int | None]:
+        """`opening_counts`, and then the samples of each later site, once it has taken a step."""
+        return dict(self.scorekeeper.tally.samples)
+
+    @property
+    def participation(self) -> dict[str, dict[str, int]]:
+        """Who has counted so far, as a [`GossipReport`][fastkl.network.GossipReport] has it."""
+        tally = self._tally_so_far()
+        return tally.participation(dict.fromkeys([*self.uplink.sites, *tally.sites]))
 
     def catch_up(self, **objects: Any) -> int:
         for name, value in objects.items():

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fastkl.comm import DivergenceError
-from fastkl.comm.reduction import Digests
+from fastkl.comm.peer import different_starts
+from fastkl.comm.reduction import Digests, within_rounding
 from fastkl.ops import KernelArgs, PreparedStep, SumArgs
 from fastkl.ops.graphs import COLLECTING
 from fastkl.ops.step.table import STEP
@@ -182,6 +183,8 @@ class RelayRound:
 
     def adopt(self, tensors: Sequence[Tensor]) -> None:
         own, count = self.replicated(), len(self._prepared.table.indices)
+        if self._relay.elastic and not self.round and not within_rounding(own, tensors):
+            raise different_starts("this site and the first")
         pairs = [
             (a.cpu().double(), b.cpu().double()) for a, b in zip(own[:count], tensors, strict=False)
         ]

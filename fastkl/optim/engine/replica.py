@@ -74,6 +74,14 @@ class OptimizerReplica:
     def steps(self) -> int:
         return self._optimizer.steps
 
+    @property
+    def relays(self) -> bool:
+        return isinstance(self._optimizer._rounds, Relay)
+
+    @property
+    def overflows(self) -> bool:
+        return bool(getattr(self._optimizer, "found_inf", None))
+
     def run_config(self) -> dict[str, Any]:
         owner = self._optimizer._checkpoint_owner()
         return {
@@ -109,7 +117,7 @@ class OptimizerReplica:
         }
 
     @torch.no_grad()
-    def adopt(self, snapshot: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+    def adopt(self, snapshot: Mapping[str, Any], objects: Mapping[str, Any]) -> bool:
         optimizer = self._optimizer
         if snapshot["steps"] != optimizer.steps and self._lacks_scheduler(objects):
             raise ValueError(
@@ -133,6 +141,7 @@ class OptimizerReplica:
                 else:
                     group[name] = value
         optimizer._begin(ResumeState(Progress(snapshot["steps"], optimizer.bytes_sent)))
+        return stale
 
     def follow_members(self, drops_gradients: bool) -> None:
         optimizer, reset = self._optimizer, self._reset_names()

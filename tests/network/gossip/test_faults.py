@@ -1,6 +1,7 @@
 """Faults at each message of a short run. `-m slow` tries every one, and the default a sample."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -36,6 +37,8 @@ def assert_all_have(run, found, expected):
     for weights in found:
         assert isinstance(weights, torch.Tensor), (run.struck, weights)
         assert torch.equal(weights, expected), run.struck
+    totals = [sum(own.values()) for own in run.result.participation.values()]
+    assert totals == [run.total] * run.size, run.struck
 
 
 def final_of(run):
@@ -61,6 +64,7 @@ def test_without_faults_a_run_equals_its_simulation(name, graph, options):
     assert_all_have(run, found, flat(fastkl.average(network.models)))
     assert run.result.values == {f"site{site}": site for site in range(5)}
     assert run.result.unfinished == ()
+    assert list(run.result.participation.values()) == [{"counted": 6}] * 5
 
 
 @sampled(12)
@@ -69,6 +73,7 @@ def test_no_fault_changes_a_bit_of_relayadam_while_all_are_needed(count, tmp_pat
     for number, fault in enumerate(faults(["kill", "cut"], count)):
         run = Run(faults=[fault], out=tmp_path / str(number))
         assert_all_have(run, run.play(), expected)
+        assert list(run.result.participation.values()) == [{"counted": 4}] * 3, fault
 
 
 @sampled(6)
@@ -82,8 +87,8 @@ def test_a_round_that_is_done_again_keeps_rounding_errors_and_earlier_gradients(
 
 def assert_steps_are_pooled_adamw(run):
     """In each step all members hold the same weights: AdamW's, on the members' gradients. Or the
-    members have just changed, and their gradients are dropped."""
-    model = small_model()
+    members have just changed, and their gradients are dropped. The record says whose were used."""
+    model, counted = small_model(), Counter()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0)
     before, members_before = flat(model), tuple(f"site{site}" for site in range(run.size))
     for steps in range(1, run.total + 1):
@@ -97,6 +102,7 @@ def assert_steps_are_pooled_adamw(run):
         pooled = [torch.zeros_like(param) for param in model.parameters()]
         for site in sites:
             if site in run.gradients[steps] or site not in run.history[steps]:
+                counted[f"site{site}"] += 1
                 optimizer.zero_grad()
                 backward(model, 1000 * site + steps - 1)
                 for total, param in zip(pooled, model.parameters(), strict=True):
@@ -105,6 +111,8 @@ def assert_steps_are_pooled_adamw(run):
             param.grad = total
         optimizer.step()
         torch.testing.assert_close(weights, flat(model), msg=f"step {steps} after {run.struck}")
+    recorded = Counter({name: own["counted"] for name, own in run.result.participation.items()})
+    assert recorded == counted, run.struck
 
 
 @sampled(12)

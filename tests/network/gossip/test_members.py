@@ -424,7 +424,7 @@ def test_large_models_travel_in_parts_and_equal_their_simulation():
 
 
 def test_a_restarted_coordinator_does_not_wait_for_a_revoked_member():
-    roll = SimpleNamespace(names=("a", "b"), eligible={0}, quorum=1)
+    roll = SimpleNamespace(names=("a", "b"), eligible={0}, quorum=1, named=tuple)
     membership = Membership(roll, PATIENCE, lambda *_: None, lambda _: True)
     membership.greet(0, Verdict("last", "before", 5, [0, 1]))
     membership.attend(0, Attendance("last", "step", "step()", 3))

@@ -201,14 +201,14 @@ def test_over_50_faults_no_mask_is_used_twice_and_no_gradient_goes_to_two_sets(
 def test_a_coordinator_that_hands_out_a_false_key_gets_no_upload(forgery, monkeypatch):
     honest, seen = membership.Formation, []
 
-    def forged(names, counts, steps, donor, copiers, in_step, keys, drops):
+    def forged(names, counts, steps, donor, copiers, in_step, keys, *rest):
         if forgery == "its own key":
             keys = [{**key, "key": KeyPair().public.hex()} for key in keys]
         elif forgery == "one site twice":
             names, keys = [*names[:2], names[0]], [*keys[:2], keys[0]]
         else:
             keys = seen[0]
-        return honest(names, counts, steps, donor, copiers, in_step, keys, drops)
+        return honest(names, counts, steps, donor, copiers, in_step, keys, *rest)
 
     monkeypatch.setattr(membership, "Formation", lambda *a: seen.append(a[6]) or honest(*a))
     Run(total=1).play()
