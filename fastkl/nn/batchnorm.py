@@ -64,3 +64,13 @@ def batchnorm_layers(model: nn.Module) -> Iterator[tuple[str, _BatchNorm]]:
 def live_batchnorm(model: nn.Module) -> list[str]:
     """The layers that, in their present mode, normalise by the batch's own statistics."""
     return [name for name, m in batchnorm_layers(model) if m.training or m.running_mean is None]
+
+
+def require_no_live_batchnorm(model: nn.Module, name: str) -> None:
+    """For a study, in which nobody can see whether the sites are skewed."""
+    if live := live_batchnorm(model):
+        raise ValueError(
+            f"{name} has a live BatchNorm, its layer {live[0]!r}. That normalises by one site's "
+            "batch, and so trains badly where the sites differ: use GroupNorm or LayerNorm, or "
+            "if the model is pretrained, return fastkl.freeze_batchnorm(model)"
+        )

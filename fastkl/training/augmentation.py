@@ -10,13 +10,14 @@ _STREAM = 2
 """Keeps these draws apart from the others that the run's seed makes."""
 
 
-def draw(batches: Sequence[int], height: int, width: int, seed: int) -> Tensor:
+def draw(batches: Sequence[int], height: int, width: int, seed: int, *site: int) -> Tensor:
     """For each sample of `batches`, a shape: its shift down, its shift right, and 1 to mirror it.
 
     A shift is at most an eighth of the side, which is the usual 4 pixels on CIFAR. A whole run's
-    draws are made at the start, so they are the same on any device and after a resume.
+    draws are made at the start, so they are the same on any device and after a resume. A `site`
+    has a stream of its own.
     """
-    rng, down, right = np.random.default_rng([seed, _STREAM]), height // 8, width // 8
+    rng, down, right = np.random.default_rng([seed, _STREAM, *site]), height // 8, width // 8
     lowest, highest = (-down, -right, 0), (down, right, 1)
     return torch.from_numpy(rng.integers(lowest, highest, (*batches, 3), np.int16, endpoint=True))
 

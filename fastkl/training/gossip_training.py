@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from fastkl.comm.simulation import SimulatedPeer
 from fastkl.nn.copying import copy_model
 from fastkl.training import augmentation, footprint, methods, networks, schedule, scoring
 from fastkl.training.batches import Batch, Batches, BatchSource
+from fastkl.training.clipping import HOPELESS_LOSS, GradientGuard
 from fastkl.training.job import Job, TrainingResult, rank
 from fastkl.training.loop import TrainingLoop
 from fastkl.training.streaming import StepDataset, StreamedBatches, default_workers
@@ -27,12 +29,13 @@ logger = logging.getLogger(__name__)
 class GossipTraining:
     """All the clients in this process, or under torchrun one of them.
 
-    It resumes from `folder`. Without one it keeps no checkpoints.
+    It resumes from `folder`. Without one it keeps no checkpoints. `released` says that the run
+    began under release 0.2.0 or an earlier one.
     """
 
-    def __init__(self, job: Job, folder: Path | None) -> None:
+    def __init__(self, job: Job, folder: Path | None, released: bool = False) -> None:
         config, self._job = job.config, job
-        parts = job.parts
+        parts, self._draws_alone = job.parts, config.data == "sites" and not released
         self._graph, sizes = methods.GRAPHS[config.graph](len(parts)), [len(p) for p in parts]
         self._distributed = launched_with_peers()
         # With more ranks than clients, connect() says so.
@@ -47,12 +50,15 @@ class GossipTraining:
 
     def _prepare(self, sizes: Sequence[int], parts: list[np.ndarray], own: list[int]) -> None:
         """`sizes` fix the run's length. `own` are the positions in `parts` that train here."""
-        config = self._job.config
-        self._steps_per_epoch = sum(sizes) / (len(sizes) * config.batch)
+        self._steps_per_epoch = self._epoch_of(sizes)
         self.steps = self._length()
         self.models = [copy_model(self._job.model) for _ in own]
         self._source = self._batches(parts, own)
         self._passes = self._backward(self._source)
+
+    def _epoch_of(self, sizes: Sequence[int]) -> float:
+        """The steps in which clients of these sizes draw as many samples as they have."""
+        return sum(sizes) / (len(sizes) * self._job.config.batch)
 
     def _length(self) -> int:
         return math.ceil(self._job.config.epochs * self._steps_per_epoch)
@@ -85,11 +91,15 @@ class GossipTraining:
         return build(params, lr=self._job.lr, peer=peer, **options)
 
     def _start_loop(self, lr: float) -> None:
-        job = self._job
+        job, self._guard = self._job, None
+        if (bound := job.config.max_grad_norm) is not None:
+            # RelayAdam clips the pooled gradient, which does not favour any client.
+            own_bound = None if job.config.method == "RelayAdam" else bound
+            self._guard = GradientGuard(self._passes, self._optimizers, own_bound)
         # A user's Python may do something else in each pass, which a replay would miss.
         captured = job.config.compile and job.model_name in networks.BUILT_IN
         self.loop = TrainingLoop(
-            self._source, self._passes, self._optimizers,
+            self._source, self._guard or self._passes, self._optimizers,
             lambda step: lr * self._lr_factor(step), captured=captured,
         )  # fmt: skip
         self._losses: list[Tensor] = []
@@ -104,23 +114,34 @@ class GossipTraining:
         return float(f"{self._optimizers[0].param_groups[0]['lr'] / factor:.6g}")
 
     def _batches(self, parts: list[np.ndarray], own: list[int]) -> BatchSource:
-        """Drawn for all clients, so that a process's own are those of the simulation."""
         job, config = self._job, self._job.config
-        footprint.require_schedule(self.steps, len(parts), config.batch)
-        indices = schedule.batch_indices(parts, self.steps, config.batch, config.seed)
-        crops = None
-        if config.augment:
-            _, height, width = job.sites.shape
-            crops = augmentation.draw(indices.shape, height, width, config.seed)[:, own]
+        indices, crops = self._draws(parts, own)
         if not job.reads_on_host:
-            return Batches(*job.sites.in_memory, indices[:, own], job.device, job.preprocess, crops)
+            return Batches(*job.sites.in_memory, indices, job.device, job.preprocess, crops)
         workers = config.workers
         if job.sites.has_volumes:
             workers = 0  # A patch needs no decoding.
         elif workers is None:
             workers = default_workers() if job.sites.streamed or job.device.type == "cuda" else 0
-        steps = StepDataset(job.sites.read, job.transforms, indices[:, own], own, config.seed)
+        steps = StepDataset(job.sites.read, job.transforms, indices, own, config.seed)
         return StreamedBatches(steps, job.device, job.preprocess, crops, workers)
+
+    def _draws(self, parts: list[np.ndarray], own: list[int]) -> tuple[Tensor, Tensor | None]:
+        """Those clients' samples and crops, which are the same in any process."""
+        config, steps = self._job.config, self.steps
+        batch, seed = config.batch, config.seed
+        footprint.require_schedule(steps, len(own if self._draws_alone else parts), batch)
+
+        def crops(clients: int, *site: int) -> Tensor:
+            _, height, width = self._job.sites.shape
+            return augmentation.draw((steps, clients, batch), height, width, seed, *site)
+
+        if not self._draws_alone:  # One stream serves all the clients.
+            indices = schedule.batch_indices(parts, steps, batch, seed)
+            return indices[:, own], crops(len(parts))[:, own] if config.augment else None
+        orders = [schedule.own_batch_indices(parts[k], steps, batch, seed, k) for k in own]
+        shifts = torch.cat([crops(1, k) for k in own], 1) if config.augment else None
+        return torch.cat(orders, 1), shifts
 
     def _backward(self, batches: BatchSource) -> Callable[[Sequence[Batch]], Tensor]:
         job = self._job
@@ -157,11 +178,12 @@ class GossipTraining:
         self.done = self._optimizers[0].steps
 
     def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
-        averaged, loss = self._averaged(), self._recent_loss()
+        averaged, loss, lost = self._averaged(), self._recent_loss(), float(self._all_lost)
         if self._distributed:
-            loss, error = self._network_mean(loss, self._distance_from(averaged))
+            loss, error, lost = self._network_mean(loss, self._distance_from(averaged), lost)
         else:
             error = fastkl.consensus_error(self.models)
+        self._diverged |= lost == 1
         line = {"epoch": self.done / self._steps_per_epoch, "loss": loss, "consensus_error": error}
         tests = self._job.sites.test if self._peers[0].rank == 0 else []
         return line, [scoring.outcomes(averaged, test) for test in tests]
@@ -188,6 +210,7 @@ class GossipTraining:
         }
         if times := self.loop.times():
             summary["step_ms"] = 1000 * times.optimizers / len(self.models)
+        self._warn_of_left_out()
         for peer in self._peers:
             peer.close()
         return TrainingResult(model, summary, {})
@@ -197,10 +220,28 @@ class GossipTraining:
         losses, self._losses = self._losses, []
         if not losses:
             return math.nan
-        mean = float(torch.stack(losses).mean())
+        every = torch.stack(losses)
+        if self._guard is not None:
+            # A batch that the guard has dealt with must not make the run look diverged.
+            usual = every[every < HOPELESS_LOSS]
+            return float((usual if len(usual) else every).mean())
+        mean = float(every.mean())
         # A GPU's alarm is heard some steps late, and so after the last steps never.
         self._diverged |= not math.isfinite(mean)
         return mean
+
+    @property
+    def _all_lost(self) -> bool:
+        return self._guard is not None and self._guard.all_lost
+
+    def _warn_of_left_out(self) -> None:
+        counts = self._guard.left_out.tolist() if self._guard else [0] * len(self._peers)
+        for peer, count in zip(self._peers, counts, strict=True):
+            if count:
+                names = self._job.sites.names
+                whose = names[peer.rank] if len(names) == len(self._job.parts) else "the client"
+                message = f"the gradient was not finite in {count:.0f} of the steps of {whose}"
+                warnings.warn(f"{message}, and was left out", stacklevel=2)
 
     def _distance_from(self, averaged: nn.Module) -> float:
         """This client's term of the consensus error."""

@@ -44,7 +44,7 @@ class TrainingLoop:
         *,
         captured: bool = False,
     ) -> None:
-        self._batches, self._backward, self._optimizers = batches, backward, optimizers
+        self.batches, self._backward, self._optimizers = batches, backward, optimizers
         self._lr = lr
         self._device = optimizers[0].param_groups[0]["params"][0].device
         self._timestamps: list[list[Any]] = []
@@ -59,7 +59,7 @@ class TrainingLoop:
         now = self._timestamp if number in TIMED_STEPS else float
         timestamps, captured = [now()], self._captured
         with record_function("fastkl.batches"):
-            batches: Any = self._batches.load(number) if captured else self._batches[number]
+            batches: Any = self.batches.load(number) if captured else self.batches[number]
         timestamps.append(now())
         with record_function("fastkl.backward"):
             losses = captured.backward(*batches) if captured else self._backward(batches)

@@ -7,8 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_STREAM = 4
+"""Keeps a site's own draws apart from the others that the run's seed makes."""
 
-def batch_indices(parts: Sequence[np.ndarray], steps: int, size: int, seed: int) -> Tensor:
+
+def own_batch_indices(part: np.ndarray, steps: int, size: int, seed: int, site: int) -> Tensor:
+    """As `batch_indices` for one client, whatever the others hold and however long the run is."""
+    return batch_indices([part], steps, size, [seed, _STREAM, site])
+
+
+def batch_indices(
+    parts: Sequence[np.ndarray], steps: int, size: int, seed: int | list[int]
+) -> Tensor:
     """By step, client and sample. Each client shuffles its data once an epoch of its own."""
     rng, needed = np.random.default_rng(seed), steps * size
     streams = [
