@@ -53,9 +53,7 @@ def serve(
     job.model.load_state_dict(result.model)
     diverged = not all(param.isfinite().all() for param in job.model.parameters())
     # The sites hand over their model only after the last step that they have planned.
-    summary: dict[str, Any] = {"diverged": diverged, "planned": result.steps}
-    if result.participation:
-        summary["participation"] = result.participation
+    summary = {"diverged": diverged, "planned": result.steps, "participation": result.participation}
     record.finish(add(result), TrainingResult(job.model, summary, {}), list(result.unfinished))
 
 

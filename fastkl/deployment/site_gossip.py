@@ -15,7 +15,7 @@ from fastkl.deployment import scores
 from fastkl.deployment.enrolment import Enrolment
 from fastkl.deployment.study import Study
 from fastkl.network.gossip.meetings import Participation
-from fastkl.network.gossip.tally import COUNTED, missed
+from fastkl.network.gossip.tally import missed, presumably_counted
 from fastkl.training import methods, scoring, train
 from fastkl.training.folder import RunFolder, read_tensors
 from fastkl.training.gossip_training import GossipTraining
@@ -90,7 +90,7 @@ class _SiteGossip(GossipTraining):
         model = self._latest = self._averaged()
         figures = {"loss": self._recent_loss(), "consensus_error": self._distance_from(model)}
         outcomes = scoring.outcomes(model, own.test[0])
-        epoch = _epochs(self._job, self.done, peer.participation, peer.all_counts)
+        epoch = _epochs(self._job, peer.participation, peer.all_counts)
         message = scores.told(self._study, outcomes, own.test_patients, last, figures)
         report = {"epoch": epoch, "planned": self.steps, "lost": self._all_lost, "scores": message}
         peer.report(report, model=model if last else None)
@@ -117,8 +117,8 @@ class _Finished:
     def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
         outcomes = scoring.outcomes(self._job.model, self._job.sites.test[0])
         figures: dict[str, Any] = {"loss": None}
-        if self._participation:
-            figures["epoch"] = _epochs(self._job, self.steps, self._participation, self._counts)
+        if self._counts:
+            figures["epoch"] = _epochs(self._job, self._participation, self._counts)
         return figures, [outcomes]
 
     def save(self) -> None:
@@ -128,15 +128,10 @@ class _Finished:
         return _result(self._job.model, self.steps, self._name, self._participation)
 
 
-def _epochs(job: Job, steps: int, participation: Participation, counts: Mapping[str, Any]) -> float:
+def _epochs(job: Job, participation: Participation, counts: Mapping[str, Any]) -> float:
     """The samples whose gradients have counted, over those of the sites that have taken part."""
-    batches = sum(own[COUNTED] for own in participation.values())
-    # A study of release 0.2.0 does not know who was there.
-    return (
-        (batches if participation else steps * len(counts))
-        * job.config.batch
-        / sum(counts.values())
-    )
+    batches = sum(presumably_counted(participation[name]) for name in counts)
+    return batches * job.config.batch / sum(counts.values())
 
 
 def _result(model: nn.Module, steps: int, name: str, everyone: Participation) -> TrainingResult:

@@ -226,6 +226,10 @@ def test_a_site_that_misses_the_whole_study_is_given_its_model_afterwards(method
     assert members.same_weights(central.path, run(tmp_path, "west").path)
     after = central.read("result.json")
     assert (after["clients"][:2], after["loss"]) == (before["clients"][:2], before["loss"])
+    if "epochs" in method:
+        away = run(tmp_path, "west").read("result.json")
+        assert away["participation"] == {"west": {"counted": 0, "absent": after["step"]}}
+        assert away["epoch"] == after["epoch"] == 2 * after["step"] * 8 / 56
 
 
 @pytest.mark.slow

@@ -82,8 +82,9 @@ class Attendee:
         """
         assert self._pending is None
         after = None if self.last is None else self.last.id
+        counts = None if tally is None else tally.packed()
         self._pending = Attendance(
-            after, occasion, topic, steps, ok, self._late, value, chunks, tally and tally.packed()
+            after, occasion, topic, steps, ok, self._late, value, chunks, counts
         )
         self._late, self._then = False, then
         self._send(self._pending.packed(), topic)

@@ -45,9 +45,8 @@ class GossipReport:
         unfinished: In a run's result, the sites that have not heard of its end.
         participation: For each site, in how many of the steps it "counted", and in how many it was
             "absent", was "late", had a gradient that was "not_finite" under a GradScaler, or had
-            one that was "discarded" with its round. Reasons that never applied are left out. It is
-            empty if the run has gone on from a state that `Checkpoints` did not save, or that
-            release 0.2.0 did.
+            one that was "discarded" with its round. Steps before a state that `Checkpoints` did
+            not save are "unrecorded". Reasons that never applied are left out.
     """
 
     steps: int
@@ -160,7 +159,7 @@ class GossipCoordinator:
         self._samples: dict[int, int | None] = {}
         self._opens_at = math.inf
         self._report, self._finished = GossipReport(0, {}), False
-        self._tally = Tally({}, complete=False)
+        self._tally = Tally({})
         self._joiner = parts.Joiner()
         self._shown: object = None
         if self._file is not None and self._file.exists():
@@ -331,25 +330,25 @@ class GossipCoordinator:
         if self._file is None:
             return
         report, told = self._report, sorted(self._roster.told)
+        tally = self._tally.packed()
         content = {"opening": self._opening, "finished": self._finished, "told": told}
         content["report"] = [report.steps, report.values, report.model]
-        content["tally"] = self._tally.packed()
-        files.save(self._file, FORMAT_VERSION, content, self._label())
+        files.save(self._file, FORMAT_VERSION, {**content, "tally": tally}, self._label())
 
     def _load(self, file: Path) -> None:
         content, label = files.load(file, FORMAT_VERSION, "remove it: the sites hold the run")
         files.require_label(file, label or {}, self._label())
         self._opening, self._finished = content["opening"], content["finished"]
         self._roster.told, self._report = set(content["told"]), GossipReport(*content["report"])
-        if "tally" in content:  # Release 0.2.0 kept none.
-            self._tally = Tally.unpacked(content["tally"])
+        unknown = Tally({}, self._report.steps, unrecorded=self._report.steps)  # Release 0.2.0's.
+        self._tally = Tally.unpacked(content.get("tally") or unknown.packed())
 
 
 def _checked_attendance(message: dict[str, Any]) -> Attendance:
     attendance = Attendance.unpacked(message)
     if attendance.occasion in (Occasion.REGROUP, Occasion.REPORT, Occasion.FINISH):
         tally = Tally.unpacked(attendance.tally or {})
-        if not 0 <= tally.steps <= attendance.steps:
+        if tally.steps > attendance.steps:
             raise ValueError("a Tally of steps that were not taken")
     match Occasion(attendance.occasion), attendance.value:
         case Occasion.REGROUP, dict(value):

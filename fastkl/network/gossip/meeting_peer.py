@@ -311,7 +311,7 @@ class MeetingPeer(ElasticPeer):
                 self._regroup(in_step=True)
 
     def check_consistent(self, step: int, run_config: RunConfig, device: torch.device) -> None:
-        """One seed gives other last bits on another CPU, so all take the first site's."""
+        # One seed gives other last bits on another CPU, so all take the first site's.
         with self._guard():
             found, start = self._gather(FIRST_STEP, run_config), "initial weights"
             for rank, other in found.items():

@@ -117,7 +117,7 @@ class JoinedPeer(MeetingPeer):
     def participation(self) -> dict[str, dict[str, int]]:
         """Who has counted so far, as a [`GossipReport`][fastkl.network.GossipReport] has it."""
         tally = self._tally_so_far()
-        return tally.participation(dict.fromkeys([*self.uplink.sites, *tally.sites]))
+        return tally.participation(dict.fromkeys([*self.uplink.sites, *tally.samples]))
 
     def catch_up(self, **objects: Any) -> int:
         for name, value in objects.items():

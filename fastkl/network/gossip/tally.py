@@ -19,6 +19,7 @@ LATE = "late"
 NOT_FINITE = "not_finite"
 DISCARDED = "discarded"
 """Its round was given up at a change of members, or the run ended before that round did."""
+UNRECORDED = "unrecorded"
 _LISTED = COUNTED, LATE, NOT_FINITE, DISCARDED
 
 
@@ -31,17 +32,17 @@ class Tally(Notice):
     steps: int = 0
     sites: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     """A site was absent in the steps that are not listed."""
-    complete: bool = True
-    """False if the run has gone on from a state that was saved without its tally."""
+    unrecorded: int = 0
+    """The steps before a state that was saved without its tally."""
 
     @classmethod
     def unpacked(cls, message: dict[str, Any]) -> Self:
         tally = super().unpacked(message)
-        for counts in tally.sites.values():
+        for counts in ({}, *tally.sites.values()):
             if not (
                 isinstance(counts, dict)
                 and all(key in _LISTED and type(n) is int and n > 0 for key, n in counts.items())
-                and sum(counts.values()) <= tally.steps
+                and 0 <= tally.unrecorded <= tally.steps - sum(counts.values())
             ):
                 raise ValueError("a Tally that does not add up")
         if not all(n is None or (type(n) is int and n >= 0) for n in tally.samples.values()):
@@ -58,8 +59,8 @@ class Tally(Notice):
 
     def participation(self, names: Iterable[str]) -> Participation:
         found = {}
-        for name in names if self.complete else ():
-            listed = self.sites.get(name, {})
+        for name in names:
+            listed = {**self.sites.get(name, {}), UNRECORDED: self.unrecorded}
             counts = {ABSENT: self.steps - sum(listed.values()), **listed}
             found[name] = {COUNTED: 0} | {reason: n for reason, n in counts.items() if n}
         return found
@@ -75,7 +76,7 @@ class Scorekeeper:
     def fit(self, steps: int) -> None:
         """The script may have loaded the optimizer's state by itself."""
         if self.tally.steps + len(self.own) != steps:
-            self.tally, self.own = Tally(self.tally.samples, steps, complete=not steps), []
+            self.tally, self.own = Tally(self.tally.samples, steps, unrecorded=steps), []
 
     def follow(self, tally: Tally, steps: int) -> None:
         """Takes another site's tally, of a run that has taken so many steps."""
@@ -107,10 +108,14 @@ class Scorekeeper:
         self.tally, self.own = Tally.unpacked(state["tally"]), list(state["own"])
 
 
+def presumably_counted(own: Mapping[str, int]) -> int:
+    return own[COUNTED] + own.get(UNRECORDED, 0)
+
+
 def require_training(participation: Participation) -> None:
     """Raises PeerError if there were steps, and no site counted in any."""
     clauses = missed(participation)
-    if clauses and not any(own[COUNTED] for own in participation.values()):
+    if clauses and not any(map(presumably_counted, participation.values())):
         raise PeerError(f"the run has trained nothing: {'; '.join(clauses)}")
 
 
@@ -118,7 +123,8 @@ def missed(participation: Participation) -> list[str]:
     """A clause for each site that did not count in every step."""
     found = []
     for name, own in participation.items():
-        if reasons := [f"{n} {why.replace('_', ' ')}" for why, n in own.items() if why != COUNTED]:
+        if presumably_counted(own) < sum(own.values()):
+            reasons = [f"{n} {why.replace('_', ' ')}" for why, n in own.items() if why != COUNTED]
             steps = f"{own[COUNTED]} of {sum(own.values())} steps"
             found.append(f"{name} counted in {steps} ({', '.join(reasons)})")
     return found

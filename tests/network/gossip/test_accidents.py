@@ -93,7 +93,7 @@ def test_steps_that_no_checkpoint_has_recorded_are_not_made_up():
     run.play(script)
     run = Run(sites=2, total=4)
     assert run.play(script) == [None] * 2
-    assert (run.result.steps, run.result.participation) == (4, {})
+    assert list(run.result.participation.values()) == [{"counted": 2, "unrecorded": 2}] * 2
 
 
 def test_a_run_that_trained_nothing_fails():

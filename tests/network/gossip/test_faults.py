@@ -95,7 +95,8 @@ def assert_steps_are_pooled_adamw(run):
         (weights, members), *others = run.history[steps].values()
         assert all(torch.equal(weights, w) and members == m for w, m in others), run.struck
         if torch.equal(weights, before):
-            assert members != members_before or run.struck[0].kind == "stall", run.struck
+            returned = run.struck[0].kind == "stall" or len(run.struck) > 1
+            assert members != members_before or returned, run.struck
             continue
         before, members_before = weights, members
         sites = [int(name.removeprefix("site")) for name in members]
@@ -140,6 +141,17 @@ def test_every_rule_finishes_whatever_fails(seeds, tmp_path):
         run = Run(name, 4, 8, plan, out=tmp_path / str(seed), **options)
         assert_all_have(run, run.play(), final := final_of(run))
         assert final.isfinite().all()
+
+
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 80), marks=pytest.mark.slow)])
+def test_the_record_is_exact_whatever_fails(seeds, tmp_path):
+    for seed in seeds:
+        draw = random.Random(seed)
+        plan = [Fault(draw.choice(["kill", "cut"]), k, draw.randint(8, 60)) for k in range(3)]
+        plan.append(Fault("kill", COORDINATOR, draw.randint(40, 250)))
+        run = Run("relay", 4, 8, plan, quorum=3, out=tmp_path / str(seed))
+        assert_all_have(run, run.play(), final_of(run))
+        assert_steps_are_pooled_adamw(run)
 
 
 @sampled(2)
