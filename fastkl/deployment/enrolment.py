@@ -19,6 +19,7 @@ from fastkl.network import certificates
 from fastkl.network.member import in_study
 from fastkl.network.settings import SENT
 from fastkl.network.study import digests, fingerprint
+from fastkl.nn.batchnorm import require_no_live_batchnorm
 from fastkl.training.config import Config
 from fastkl.training.folder import RunFolder, read_tensors
 from fastkl.training.job import Job
@@ -84,6 +85,13 @@ class Enrolment(NamedTuple):
         return {"name": self.member.name, "network": self.member.network_id} | study
 
     def job(self, config: Config, load: Callable[[], Sites]) -> Job:
+        job = self._at_the_start(config, load)
+        # A study of release 0.2.0 goes on as it began, and an evaluation trains nothing.
+        if self.study.reader_version > 1 and self.study.card is None:
+            require_no_live_batchnorm(job.model, job.model_name)
+        return job
+
+    def _at_the_start(self, config: Config, load: Callable[[], Sites]) -> Job:
         """With a server, the sites are sent the model in every round."""
         starts_it = self.member.is_coordinator or not config.federated
         if not self.handed_out or not config.starts_trained:

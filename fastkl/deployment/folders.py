@@ -14,6 +14,7 @@ from fastkl.deployment import study as studies
 from fastkl.deployment.enrolment import WEIGHTS
 from fastkl.deployment.study import Study
 from fastkl.network.settings import COORDINATOR, STUDY
+from fastkl.nn.batchnorm import require_no_live_batchnorm
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
 from fastkl.training import methods
@@ -37,6 +38,7 @@ def create(
         raise ValueError(f"a study needs two sites or more, and has only {names}")
     config = study.config_with(device="cpu")
     job = Job.on(config, lambda: _with_blank_images(study, names), study.source or True)
+    require_no_live_batchnorm(job.model, job.model_name)
     _rehearse(job)
     network.create_network(
         out,

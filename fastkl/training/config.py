@@ -40,9 +40,12 @@ EARLIER_DEFAULTS = {
     "class_weights": None,
     "sampling_rate": 0.1,
     "label_aware": False,
+    "max_grad_norm": None,
 }
 """What real sites and private runs had up to release 0.2.0. A run that began then keeps them."""
 _EPSILON = 3.0
+_POOLED_NORM, _OWN_NORM = 1.0, 30.0
+"""Adam ignores the pooled gradient's scale. Clipping each site's usual gradients would bias it."""
 
 _NAMES = {
     "data": SOURCES,
@@ -65,7 +68,8 @@ _ONLY_FOR = {
     "secure": _MASKED,
     **dict.fromkeys(("local_epochs", "participation", "delay"), methods.LOCAL_STEPS),
     "sampling_rate": ("FedSGD",),
-    **dict.fromkeys(("message_bits", "max_grad_norm"), ("RelayAdam",)),
+    "message_bits": ("RelayAdam",),
+    "max_grad_norm": tuple(methods.SERVERLESS),
     "transforms": tuple(name for name in methods.NAMES if name not in methods.ALIGNING),
     "precision_every": (*_KL, "CorrectedAdam"),
     **dict.fromkeys(("prior_precision", "mixing"), _KL),
@@ -145,7 +149,11 @@ class Config(pydantic.BaseModel):
     message_bits: int = Field(
         32, description="RelayAdam's bits for each number: 32, 8 or 4. Real sites default to 8."
     )
-    max_grad_norm: Positive | None = Field(None, description="RelayAdam's bound on the gradient.")
+    max_grad_norm: Positive | None = Field(
+        None,
+        description="The bound on RelayAdam's pooled gradient, or on each client's own in gossip. "
+        f"Real sites default to {_POOLED_NORM:g} and {_OWN_NORM:g}.",
+    )
 
     weights: str | None = Field(
         None, description="Start from a finished run's folder, or from a file of weights."
@@ -469,6 +477,8 @@ def for_real_sites(settings: Mapping[str, Any]) -> dict[str, Any]:
     if not settings.get("pooled") and settings.get("only_site") is None:
         defaults |= {"secure": True} if method in _MASKED else {}
         defaults |= {"message_bits": 8} if method == "RelayAdam" else {}
+        if method in tuple(methods.DECENTRALIZED):
+            defaults["max_grad_norm"] = _POOLED_NORM if method == "RelayAdam" else _OWN_NORM
     return {**defaults, **settings}
 
 

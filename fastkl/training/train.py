@@ -15,6 +15,7 @@ from fastkl.data.imageset import as_floats
 from fastkl.data.volumes.reader import VolumeReader
 from fastkl.training import metrics, scoring, sites, slices
 from fastkl.training.card import NO_SITE, ModelCard
+from fastkl.training.clipping import HOPELESS_LOSS
 from fastkl.training.config import Config
 from fastkl.training.federated_training import FederatedTraining
 from fastkl.training.folder import ALIGNMENTS, MODEL, RunFolder
@@ -39,8 +40,6 @@ _UNCOVERED_GEOMETRY = (
     " It does not cover what was found from the volumes: set spacing, patch, modalities, classes."
 )
 _UNCOVERED_START = " It does not cover the run or the data that the starting weights come from."
-_HOPELESS_LOSS = 1e4
-"""Guessing has a loss under 10. A run may blow up far past that, and stay finite."""
 
 
 def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_: None) -> None:
@@ -57,8 +56,10 @@ def train(config: Config, folder: RunFolder, watch: ProgressCallback = lambda *_
     if rank() == 0:
         claim = folder.claimed(config, job.sites.description(), job.sites.fingerprint)
     with claim:
-        training = (FederatedTraining if config.federated else GossipTraining)(
-            job, folder.checkpoints
+        training = (
+            FederatedTraining(job, folder.checkpoints)
+            if config.federated
+            else GossipTraining(job, folder.checkpoints, folder.earlier.split)
         )
         current = training.current if config.select else None
         complete(_with_affordable_evaluations(job), training, folder, watch, rank() == 0, current)
@@ -124,7 +125,7 @@ def complete(
 
 def _has_diverged(line: dict[str, Any], outcomes: Outcomes, result: TrainingResult) -> bool:
     finite = "finite" not in outcomes or bool(outcomes["finite"].all())
-    return result.summary["diverged"] or not finite or (line.get("loss") or 0) > _HOPELESS_LOSS
+    return result.summary["diverged"] or not finite or (line.get("loss") or 0) > HOPELESS_LOSS
 
 
 def is_evaluated(config: Config, done: int, steps: int) -> bool:

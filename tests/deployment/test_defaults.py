@@ -59,7 +59,8 @@ def test_a_run_of_format_3_on_real_sites_keeps_its_settings(method, tmp_path, mo
     flags = [f"--{name}={value}" for name, value in settings.items()]
     with monkeypatch.context() as released:
         released.setattr(RunFolder, "earlier", Earlier(split=True, pixels=True))
-        succeeds("train", *flags, "--no-secure", "--message-bits=32")
+        released.setattr("fastkl.training.folder.for_real_sites", dict)
+        succeeds("train", *flags)
     run = RunFolder(Path("runs") / parse(settings).folder_name)
     assert find_run(settings, "", None)[1].path != run.path
     run.write("run.json", run.read("run.json") | {"format": 3})
