@@ -1,6 +1,7 @@
 """Faults at each message of a short run. `-m slow` tries every one, and the default a sample."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -36,6 +37,8 @@ def assert_all_have(run, found, expected):
     for weights in found:
         assert isinstance(weights, torch.Tensor), (run.struck, weights)
         assert torch.equal(weights, expected), run.struck
+    totals = [sum(own.values()) for own in run.result.participation.values()]
+    assert totals == [run.total] * run.size, run.struck
 
 
 def final_of(run):
@@ -61,6 +64,7 @@ def test_without_faults_a_run_equals_its_simulation(name, graph, options):
     assert_all_have(run, found, flat(fastkl.average(network.models)))
     assert run.result.values == {f"site{site}": site for site in range(5)}
     assert run.result.unfinished == ()
+    assert list(run.result.participation.values()) == [{"counted": 6}] * 5
 
 
 @sampled(12)
@@ -69,6 +73,7 @@ def test_no_fault_changes_a_bit_of_relayadam_while_all_are_needed(count, tmp_pat
     for number, fault in enumerate(faults(["kill", "cut"], count)):
         run = Run(faults=[fault], out=tmp_path / str(number))
         assert_all_have(run, run.play(), expected)
+        assert list(run.result.participation.values()) == [{"counted": 4}] * 3, fault
 
 
 @sampled(6)
@@ -82,21 +87,23 @@ def test_a_round_that_is_done_again_keeps_rounding_errors_and_earlier_gradients(
 
 def assert_steps_are_pooled_adamw(run):
     """In each step all members hold the same weights: AdamW's, on the members' gradients. Or the
-    members have just changed, and their gradients are dropped."""
-    model = small_model()
+    members have just changed, and their gradients are dropped. The record says whose were used."""
+    model, counted = small_model(), Counter()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0)
     before, members_before = flat(model), tuple(f"site{site}" for site in range(run.size))
     for steps in range(1, run.total + 1):
         (weights, members), *others = run.history[steps].values()
         assert all(torch.equal(weights, w) and members == m for w, m in others), run.struck
         if torch.equal(weights, before):
-            assert members != members_before or run.struck[0].kind == "stall", run.struck
+            returned = run.struck[0].kind == "stall" or len(run.struck) > 1
+            assert members != members_before or returned, run.struck
             continue
         before, members_before = weights, members
         sites = [int(name.removeprefix("site")) for name in members]
         pooled = [torch.zeros_like(param) for param in model.parameters()]
         for site in sites:
             if site in run.gradients[steps] or site not in run.history[steps]:
+                counted[f"site{site}"] += 1
                 optimizer.zero_grad()
                 backward(model, 1000 * site + steps - 1)
                 for total, param in zip(pooled, model.parameters(), strict=True):
@@ -105,6 +112,8 @@ def assert_steps_are_pooled_adamw(run):
             param.grad = total
         optimizer.step()
         torch.testing.assert_close(weights, flat(model), msg=f"step {steps} after {run.struck}")
+    recorded = Counter({name: own["counted"] for name, own in run.result.participation.items()})
+    assert recorded == counted, run.struck
 
 
 @sampled(12)
@@ -132,6 +141,17 @@ def test_every_rule_finishes_whatever_fails(seeds, tmp_path):
         run = Run(name, 4, 8, plan, out=tmp_path / str(seed), **options)
         assert_all_have(run, run.play(), final := final_of(run))
         assert final.isfinite().all()
+
+
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 80), marks=pytest.mark.slow)])
+def test_the_record_is_exact_whatever_fails(seeds, tmp_path):
+    for seed in seeds:
+        draw = random.Random(seed)
+        plan = [Fault(draw.choice(["kill", "cut"]), k, draw.randint(8, 60)) for k in range(3)]
+        plan.append(Fault("kill", COORDINATOR, draw.randint(40, 250)))
+        run = Run("relay", 4, 8, plan, quorum=3, out=tmp_path / str(seed))
+        assert_all_have(run, run.play(), final_of(run))
+        assert_steps_are_pooled_adamw(run)
 
 
 @sampled(2)
