@@ -21,3 +21,16 @@ class NetworkRounds(FederatedTraining):
 
     def __exit__(self, *error: Any) -> None:
         self._federation.__exit__(*error)
+
+    def _summary(self) -> dict[str, Any]:
+        """With the record of who took part. A site has its own, unless the run diverged."""
+        federation, record = self._federation, dict[str, Any](planned=self.steps)
+        assert federation.network is not None
+        if federation.epochs_done is not None:
+            record["epoch"] = federation.epochs_done
+        if (attendance := federation.attendance) is not None:
+            names = federation.network.names
+            record["participation"] = {names[site]: own for site, own in attendance.items()}
+        if self._study.config.privacy != "none":
+            record["participation_withheld"] = "all" if attendance is None else "not_finite"
+        return super()._summary() | record

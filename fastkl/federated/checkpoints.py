@@ -14,6 +14,8 @@ from fastkl.storage.checkpoints import CheckpointStore, load_own
 _LEGACY = "v1-"
 _RUN = re.compile(rf"({_LEGACY})?[0-9a-f]{{32}}")
 _ADVICE = "restore it from a backup"
+_LEDGER_BYTES = 1 << 14
+"""Several times what one takes."""
 
 
 class RoundCheckpoints:
@@ -82,6 +84,12 @@ class RoundCheckpoints:
         if self._store is not None:
             with self._store.guard.writing():
                 pass
+
+    def require_room(self) -> None:
+        """Raises OSError if the disk would not take a ledger."""
+        if self._store is not None:
+            files.write(probe := self._store.folder / "room", bytes(_LEDGER_BYTES))
+            probe.unlink()
 
     def ledger(self, budget: float | None, delta: float, *, must_exist: bool) -> Ledger:
         """Opens this party's ledger. Call it before the first `save`, which then implies one."""

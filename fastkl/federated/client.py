@@ -24,10 +24,11 @@ from fastkl.federated.modes.base import Charged, WeightedSum
 from fastkl.federated.plan import Plan, restore_plan
 from fastkl.federated.protocol import Protocol
 from fastkl.federated.randomness import Draw, torch_stream
+from fastkl.federated.screening import FAULTS, Screen
 from fastkl.federated.state import RunState
 from fastkl.nn.batchnorm import live_batchnorm
 from fastkl.nn.tensors import require_initialised
-from fastkl.privacy.secure import SCALE, fits
+from fastkl.privacy.secure import SCALE
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class _Trained(NamedTuple):
     """To keep if that attempt is committed. It is None if nothing changed."""
     vector: Tensor | None
     """To send again if the round is repeated in the same situation, where the mode allows it."""
+    fault: str | None
+    """Why the vector is zero, if it is."""
 
 
 class Client:
@@ -59,6 +62,7 @@ class Client:
         self._checkpoints = RoundCheckpoints(state.folder, f"client-{index}")
         self._alignment: Alignment | None = None
         self._memory: Memory = {}
+        self._screen = Screen(state.max_grad_ratio)
         self._trained: _Trained | None = None
         self._ready: tuple[Tensor, _Trained, bool] | None = None
         """An upload that has not left, its round, and whether that is still to be paid for."""
@@ -178,6 +182,7 @@ class Client:
         if self._restarts != restarts:
             # The method's vectors are laid out for other parameters.
             self._memory, self._restarts = self._mode.statistics_in(self._memory), restarts
+            self._screen = Screen(self._state.max_grad_ratio)
             self._save()
         self._mode.rehearse(self._index, self._data, self._rehearsal_batch)
         if not (training and self._kept()) and not self._mode.can_afford(self._index, training):
@@ -234,9 +239,13 @@ class Client:
             vector, trained = kept.vector, kept._replace(attempt=self._attempt)
         else:
             self._trained = None
-            vector, memory = self._local_round(self._round_context(mean_effective_steps), planned)
-            keeps = self._mode.resends and self._state.networked
-            trained = _Trained(self._situation(), self._attempt, memory, vector if keeps else None)
+            context = self._round_context(mean_effective_steps)
+            vector, memory, fault = self._local_round(context, planned)
+            again = vector if self._mode.resends and self._state.networked else None
+            trained = _Trained(self._situation(), self._attempt, memory, again, fault)
+            if self._state.networked and self._settings.privacy is not None:
+                # A charge that failed after the others had paid would cost them the round.
+                self._checkpoints.require_room()
         self._ready = self._protected(vector, planned), trained, not kept
 
     def _train(self, **arguments: Any) -> dict[str, Any]:
@@ -248,7 +257,9 @@ class Client:
         if due:
             self._mode.charge(self._index, training=True)
         self._trained = trained
-        return self._reply(upload)
+        # A fault depends on the data, so under privacy no ε would cover the news of it.
+        told = {"fault": trained.fault} if trained.fault and self._settings.privacy is None else {}
+        return self._reply(upload) | told
 
     def _commit(self, attempt: int, global_state: dict[str, Any]) -> None:
         """Takes the new global model, and keeps the memory of the attempt that led to it."""
@@ -258,8 +269,12 @@ class Client:
             self._memory = trained.memory
             self._save()
 
-    def _finish(self) -> None:
-        pass
+    def _finish(
+        self, attendance: dict[str, int] | None = None, epochs: float | None = None
+    ) -> None:
+        """A coordinator tells each site its own part of the record."""
+        if attendance is not None:
+            self._state.attendance, self._state.epochs = {self._index: attendance}, epochs
 
     def _situation(self) -> tuple[Any, ...]:
         state = self._state
@@ -272,9 +287,10 @@ class Client:
 
     def _local_round(
         self, context: RoundContext, planned: WeightedSum
-    ) -> tuple[Tensor, Memory | None]:
-        """Trains from the global model. Returns the vector to send, and the memory if it is new."""
+    ) -> tuple[Tensor, Memory | None, str | None]:
+        """Trains from the global model. Returns the vector to send, a new memory, and any fault."""
         trainer = self._state.trainer
+        self._screen.begin_round(self._state.model)
         rng = self._state.schedule.rng(Draw.CLIENT_HOOKS, context.round, self._index)
         stream = torch_stream(rng, trainer.device)
         with record_function("fastkl.local_training"), stream, trainer.local_model():
@@ -283,6 +299,7 @@ class Client:
                 vector, loss = self._mode.sampled_gradient(
                     self._index, self._data, self._load_batch, planned
                 )
+                self._screen.zero_if_wild([vector])
             else:
                 loss = self._take_steps(context, planned)
                 with torch.no_grad():
@@ -299,13 +316,12 @@ class Client:
         elif self._state.tally is not None:
             vector = torch.cat([vector, self._mode.tallied()])
         memory = contract.copied("context.memory", context.memory, trainer.device)
-        masked = self._settings.secure
-        if not (fits(vector, len(planned.candidates)) if masked else vector.isfinite().all()):
-            fault = "not finite or too large to mask" if masked else "not finite"
-            message = f"client {self._index}'s update is {fault}, and counts as zero"
+        masked_among = len(planned.candidates) if self._settings.secure else None
+        if fault := self._screen.end_round(vector, masked_among):
+            message = f"client {self._index}'s update is {FAULTS[fault]}, and counts as zero"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return torch.zeros_like(vector), None
-        return vector, None if contract.same(memory, self._memory) else memory
+            return torch.zeros_like(vector), None, fault
+        return vector, None if contract.same(memory, self._memory) else memory, None
 
     def _round_context(self, mean_effective_steps: float) -> RoundContext:
         state, trainer = self._state, self._state.trainer
@@ -335,6 +351,7 @@ class Client:
         total = context.start.new_zeros(())
         batches = self._mode.gradients(self._index, self._data, self._load_batch, planned)
         for gradients, loss in batches:
+            self._screen.zero_if_wild(gradients)
             if correct is not None:
                 with torch.no_grad():
                     returned = correct(gradients, trainer.params)

@@ -2,12 +2,15 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastkl.comm.peer import PeerError
+from fastkl.comm.peer import DivergenceError, PeerError
 from fastkl.federated import replies
+from fastkl.federated.attendance import COUNTED, UNRECORDED
 from fastkl.federated.frozen import SentTensors
+from fastkl.federated.message_sizes import require_sendable
+from fastkl.federated.screening import FAULTS
 from fastkl.federated.server import WITHOUT_MASKS, Server
 from fastkl.network.channel import NetworkChannel
 from fastkl.network.roster import POLL, Roster
@@ -36,6 +39,14 @@ class Coordinator(Server):
     def evaluate(self) -> dict[int, Any]:
         found = self._reach("evaluate", self._roster.told) if self._finished else super().evaluate()
         return {site: reply[0] for site, reply in sorted(found.items()) if reply}
+
+    @contextlib.contextmanager
+    def _ending_for_all(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            self._channel.end_run(error)
+            raise
 
     def _first_hellos(self, saved_sizes: list[int]) -> dict[int, Any]:
         if len(saved_sizes) > len(self._sizes):
@@ -87,6 +98,7 @@ class Coordinator(Server):
         if tuple(self._sizes) != self._state.sizes:
             self._state.set_sizes(self._sizes)
             self._save()
+            self._publish_attendance()
         plan = self._state.plan
         self._start_clients(hellos, None if plan == self._first_plan else plan)
         return [site for site in hellos if site not in self._channel.lost]
@@ -116,10 +128,11 @@ class Coordinator(Server):
         if min(holders, cohort) >= (fewest := self._mode.fewest_clients):
             return len(present) >= self._roster.quorum
         if len(present) >= len(self._roster.eligible):
-            raise ValueError(
-                f"a round needs {fewest} sites with data, but with all present it would have "
-                f"{min(holders, cohort)}{WITHOUT_MASKS * self._settings.secure}"
-            )
+            with self._ending_for_all():
+                raise ValueError(
+                    f"a round needs {fewest} sites with data, but with all present it would have "
+                    f"{min(holders, cohort)}{WITHOUT_MASKS * self._settings.secure}"
+                )
         return False
 
     def _show_pause(self, present: int) -> None:
@@ -127,7 +140,30 @@ class Coordinator(Server):
         note = f"waiting for sites: {present} of the {needed} needed"
         self._channel.set_round(self._state.round, note)
 
+    def _follow_model(self) -> None:
+        state, before = self._state, self._state.restarts
+        super()._follow_model()
+        if state.restarts != before:
+            largest = self._channel.member.largest_message
+            require_sendable(state.model, state.method, self._settings.secure, largest)
+
+    def _outcomes(self, summed: list[int]) -> dict[int, str]:
+        outcomes = super()._outcomes(summed)
+        for site, fault in self._faults.items():
+            if fault not in self._attendance.of(site):
+                name, round = self._roster.names[site], self._state.round
+                message = f"{name}'s update in round {round} is {FAULTS[fault]}, and counts as zero"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return outcomes
+
+    def _late(self) -> set[int]:
+        return self._channel.take_late()
+
     def _finish(self) -> None:
+        records = (self._state.attendance or {}).values()
+        trained = any(own[COUNTED] or UNRECORDED in own for own in records)
+        if records and self._state.round and not trained:
+            raise DivergenceError("nothing was trained, since every update counted as zero")
         self._channel.set_round(self._state.round, "handing out the final model")
         roster = self._roster
         roster.told, self._finished = set(self._reach("finish", roster.eligible)), True
@@ -149,15 +185,27 @@ class Coordinator(Server):
             found.update(answered)
         return found
 
+    def _call(self, request: str, clients: Iterable[int], /, **arguments: Any) -> Iterator[Any]:
+        if request != "finish" or (records := self._state.attendance) is None:
+            return super()._call(request, clients, **arguments)
+        own = {
+            site: {"attendance": records[site], "epochs": self._state.epochs} for site in clients
+        }
+        return self._call_each(request, own)
+
     def _call_each(self, request: str, arguments: dict[int, dict[str, Any]]) -> Iterator[Any]:
         """A site whose reply makes no sense is refused, and the run goes on without it."""
         check, failure = replies.Check(request, arguments, self._state, self._mode), None
         for site, reply in super()._call_each(request, arguments):
-            if check.passes(site, reply):
-                yield site, reply
+            name = self._roster.names[site]
+            if not check.passes(site, reply):
+                reason = f"{name}'s reply to {request!r} is malformed"
+            elif check.forgets_spending(site, reply):
+                reason = f"{name}'s privacy ledger holds less than it has reported before"
             else:
-                reason = f"{self._roster.names[site]}'s reply to {request!r} is malformed"
-                self._channel.drop(site, reason, final=True)
-                failure = PeerError(reason, site)
+                yield site, reply
+                continue
+            self._channel.drop(site, reason, final=True)
+            failure = PeerError(reason, site)
         if failure is not None:
             raise failure

@@ -20,6 +20,7 @@ from fastkl.federated.alignment import Moments
 from fastkl.federated.client import Client
 from fastkl.federated.coordinator import Coordinator
 from fastkl.federated.masking_keys import SignedKeys
+from fastkl.federated.message_sizes import require_sendable
 from fastkl.federated.methods import FedAlign, FedSGD, Method
 from fastkl.federated.modes import select_mode
 from fastkl.federated.protection import Balanced, Guarantee, Protection
@@ -91,6 +92,11 @@ class Federation:
         class_weights: Under record or patient privacy, a weight for each class, or `Balanced`.
             They apply after clipping, which would cancel weights in the loss. Each target must be
             a class's number, or its probability for each class.
+        max_grad_ratio: A gradient counts as zero if its norm is over this many times that of the
+            model's weights, or is over both this number and ten times the client's largest in
+            earlier rounds. So does an update if over a tenth of its gradients do. At
+            `(1 - momentum) / lr`, one gradient would move the weights by their own size. Privacy
+            clips already, and refuses it.
 
     Attributes:
         model: The global model.
@@ -98,7 +104,8 @@ class Federation:
 
     Raises:
         ValueError: If an argument is outside its range, the processes disagree on a setting, the
-            folder holds another run, or `privacy` does not cover the model or the method.
+            folder holds another run, `privacy` does not cover the model or the method, or the model
+            is too large for the network's messages.
         TypeError: If an argument or a client's data is of the wrong kind.
         FileNotFoundError: If the folder lacks a client's checkpoint or a privacy ledger.
         PeerError: If another process fails before the run has started, or the coordinator refuses
@@ -142,6 +149,7 @@ class Federation:
         transport: Transport | None = None,
         network: str | os.PathLike[str] | Member | None = None,
         class_weights: Sequence[float] | Tensor | Balanced | None = None,
+        max_grad_ratio: float | None = None,
     ) -> None:
         one_step = isinstance(method, FedSGD)
         member = None if network is None else as_member(network)
@@ -169,6 +177,10 @@ class Federation:
         state = self._state = RunState(
             model, loss, settings, None if folder is None else Path(folder)
         )
+        if max_grad_ratio is not None:
+            if privacy is not None:
+                raise ValueError("privacy bounds each update already, so leave max_grad_ratio out")
+            state.max_grad_ratio = checks.positive("max_grad_ratio", max_grad_ratio)
         self.network: NetworkChannel | None = None
         self._channel: ServerChannel
         if member is None:
@@ -205,7 +217,7 @@ class Federation:
             self._driver.start()
 
     def _open_network(self, member: Member, datasets: int, timeout: float) -> NetworkChannel:
-        """Checks all that it can first, since a coordinator that fails stops its sites."""
+        """Checks all that it can before it connects."""
         state = self._state
         require_initialised(state.model)
         if not member.is_coordinator and datasets not in (1, len(member.sites)):
@@ -213,6 +225,7 @@ class Federation:
                 f"datasets has {datasets} entries: pass {member.name}'s alone, or one for each of "
                 f"the {len(member.sites)} sites"
             )
+        require_sendable(state.model, state.method, state.settings.secure, member.largest_message)
         state.networked = True
         # A quorum of all sites falls when one is revoked, and only the coordinator hears of that.
         if member.quorum < len(member.sites) - len(member.revoked):
@@ -237,6 +250,25 @@ class Federation:
     def rounds_done(self) -> int:
         """How many rounds are complete, counting those before a resume."""
         return self._state.round
+
+    @property
+    def attendance(self) -> dict[int, dict[str, int]] | None:
+        """For each client, the rounds in which it `"counted"`, and the others by their reason.
+
+        The reasons are `"absent"`, `"late"` over a network, `"not_called"`, `"out_of_budget"`,
+        `"not_finite"`, `"too_large"`, and `"unrecorded"` for the rounds that an earlier release
+        ran. Under privacy no ε would cover the two faults of an update, so a client does not tell
+        of them, and such a round is among those that counted.
+
+        The server has every client's, and a network's site its own once `run` has ended. It is None
+        in other processes, and where the rounds' clients are secret.
+        """
+        return self._state.attendance
+
+    @property
+    def epochs_done(self) -> float | None:
+        """The passes over all the clients' data that have counted, where `attendance` tells."""
+        return self._state.epochs
 
     @property
     def target(self) -> Moments | None:
@@ -291,6 +323,7 @@ class Federation:
             PeerError: If the server has stopped, or too few clients are left for a round. Over a
                 network both are waited for. A client also raises it to refuse a request that its
                 own settings do not foresee.
+            DivergenceError: At the end of a run over a network, if no update has counted.
             FloatingPointError: If the server's update is not finite.
             ValueError: If no parameter is left to train. Under privacy, also if BatchNorm turns
                 live, the loss gives a single sample no gradient, or a round has been paid for

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastkl import checks
 from fastkl.comm import PeerError
+from fastkl.federated.attendance import OUTCOMES
 from fastkl.federated.local_data import LocalData
 from fastkl.federated.methods.statistics import StatisticsMethod
 from fastkl.federated.modes import PrivacyMode
@@ -157,8 +158,15 @@ class Protocol:
             if round != due or round > self._settings.rounds:
                 raise ValueError(f"it ends round {round}, when {due - 1} are done")
 
-    def _finish(self) -> None:
-        pass
+    def _finish(self, attendance: Any = None, epochs: Any = None) -> None:
+        if epochs is not None:
+            checks.non_negative("the number of epochs", epochs)
+        if attendance is not None:
+            if not isinstance(attendance, dict) or not attendance.keys() <= OUTCOMES:
+                raise ValueError("its record of this client is malformed")
+            counts = [checks.integer("a number of rounds", n, 0) for n in attendance.values()]
+            if sum(counts) != self._state.round:
+                raise ValueError(f"its record is not of the {self._state.round} rounds done")
 
     def _check_statistics_due(self) -> None:
         if not self._aligns:

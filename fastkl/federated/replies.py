@@ -9,6 +9,7 @@ from torch import Tensor
 from fastkl import checks
 from fastkl.federated.alignment.kinds import InputKind
 from fastkl.federated.modes import PrivacyMode
+from fastkl.federated.screening import FAULTS
 from fastkl.federated.state import RunState
 from fastkl.privacy.ledger_file import as_counts
 from fastkl.privacy.secure import check_key
@@ -31,6 +32,13 @@ class Check:
         except (TypeError, ValueError, KeyError):
             return False
         return True
+
+    def forgets_spending(self, site: int, reply: Any) -> bool:
+        """Of a reply that passes. A site is told what it had reported, and must take that up."""
+        known = self._state.spent.get(str(site))
+        if self._request != "start" or known is None:
+            return False
+        return not as_counts(known) <= as_counts(reply or [])
 
     def _hello(self, reply: Any) -> None:
         _require(isinstance(reply, dict) and isinstance(reply["run_config"], dict))
@@ -76,6 +84,7 @@ class Check:
                 length += trainer.shared_buffers().length() + 2
             self._shapes = [torch.Size([length + len(self._state.tally or ())])]
         self._statistics(reply)
+        _require(reply.get("fault") in (None, *FAULTS))
 
     def _evaluate(self, reply: Any) -> None:
         _require(isinstance(reply, list) and len(reply) <= 1)

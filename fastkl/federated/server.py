@@ -15,6 +15,7 @@ from fastkl.comm.peer import PeerError, require_same_config
 from fastkl.comm.server_channel import Answer, ServerChannel
 from fastkl.federated import lazy
 from fastkl.federated.attempts import begin_attempt
+from fastkl.federated.attendance import COUNTED, Attendance
 from fastkl.federated.checkpoints import RoundCheckpoints
 from fastkl.federated.inputs import aligned_channels
 from fastkl.federated.methods.statistics import StatisticsMethod
@@ -65,6 +66,9 @@ class Server:
         self._exhausted: set[int] = set()
         """The clients that have spent their privacy budgets."""
         self._absent: list[int] = []
+        self._attendance = Attendance(clients)
+        self._faults: dict[int, str] = {}
+        """Of the last sum's uploads that count as zero, as far as their clients have said."""
         self._attempt = 0
         self._spent_out = False
         """Whether the run has ended for want of budget."""
@@ -78,7 +82,8 @@ class Server:
         saved = self._checkpoints.resume()
         wanted = None if saved is None else self._resume(saved)
         hellos = self._first_hellos([] if saved is None else saved["terms"]["clients' sizes"])
-        self._channels = aligned_channels(state, hellos, self._default_method)
+        with self._ending_for_all():
+            self._channels = aligned_channels(state, hellos, self._default_method)
         classified = all(hello["classifies"] for hello in hellos.values() if hello["size"])
         state.settle(classified and self._channels is not None)
         self._mode.plan_statistics(self._channels is not None)
@@ -91,6 +96,7 @@ class Server:
         self._mode.start_server(self._checkpoints, saved is not None)
         if saved is None or list(state.sizes) != saved["terms"]["clients' sizes"]:
             self._save()
+        self._publish_attendance()
         self._start_clients(hellos, restored)
         logger.info(
             "%s %s with %d clients after round %d of %d, in the privacy mode %s",
@@ -135,6 +141,10 @@ class Server:
 
     def evaluate(self) -> dict[int, Any]:
         return self._broadcast("evaluate")
+
+    def _ending_for_all(self) -> contextlib.AbstractContextManager[None]:
+        """Marks the checks whose failure no restart of the server would mend."""
+        return contextlib.nullcontext()
 
     def _first_hellos(self, saved_sizes: list[int]) -> dict[int, Any]:
         """Greets the clients with which the run starts or resumes, and takes their sizes."""
@@ -273,8 +283,30 @@ class Server:
             loss = self._update.apply(total, share)
         state.round += 1
         state.outcome = clients, loss
+        if clients is not None:
+            self._attendance.add(self._outcomes(clients))
+            self._publish_attendance()
         state.skew.warn_if_skewed(state.live_batchnorm)
         return True
+
+    def _outcomes(self, summed: list[int]) -> dict[int, str]:
+        """What became of each client in the round that has just ended. A later reason wins."""
+        return {
+            **dict.fromkeys(self._everyone, "not_called"),
+            **dict.fromkeys(self._channel.lost, "absent"),
+            **dict.fromkeys(self._late() & self._channel.lost, "late"),
+            **dict.fromkeys(self._exhausted, "out_of_budget"),
+            **{client: self._faults.get(client, COUNTED) for client in summed},
+        }
+
+    def _late(self) -> set[int]:
+        """The clients that are known to have been dropped for slowness since the last round."""
+        return set()
+
+    def _publish_attendance(self) -> None:
+        if not self._mode.secret_cohort:
+            self._state.attendance = {k: self._attendance.of(k) for k in self._everyone}
+            self._state.epochs = self._attendance.epochs(self._state)
 
     def _note_absent(self) -> None:
         if self._absent != (absent := sorted(self._channel.lost | self._exhausted)):
@@ -338,6 +370,7 @@ class Server:
         called = None if training and mode.secret_cohort else list(keys)
         arguments |= {"clients": called, "keys": list(keys.values()) if secure else None}
         heard: list[int] = []
+        self._faults = {}
         if training and self._prepares:
             list(self._call("prepare", keys, **arguments))
             arguments = {}
@@ -347,6 +380,8 @@ class Server:
                 for client, reply in self._call(request, keys, **arguments):
                     self._state.record_spent(client, reply["spent"])
                     heard.append(client)
+                    if training and (fault := reply.get("fault")):
+                        self._faults[client] = fault
                     if reply["upload"] is not None:
                         yield reply["upload"]
             except PeerError:
@@ -395,6 +430,7 @@ class Server:
             "terms": {**self._resume_config(), **sizes, **self._update.optimizer.run_config()},
             "lr schedule": [self._settings.rounds, list(self._settings.lr_schedule.items())],
             "absent": self._absent,
+            "attendance": self._attendance.state_dict(),
             "spent out": self._spent_out,
             "plans": {"first": list(self._first_plan), "last": list(state.plan)},
             "state": {**state.state_dict(), "spent": state.spent},
@@ -438,6 +474,7 @@ class Server:
             warnings.warn(f"{message}. The new schedule holds from here on", stacklevel=4)
         state.load_state_dict(saved["state"])
         state.spent = dict(saved["state"]["spent"])
+        self._attendance.load_state_dict(saved.get("attendance"), state.round)
         # Without a budget for the whole run, more rounds bring more releases.
         self._spent_out = saved.get("spent out", False) and rounds == self._settings.rounds
         # Release 0.1.0 saved neither a memory nor an optimizer for the server.

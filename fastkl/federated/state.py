@@ -53,6 +53,8 @@ class RunState:
         """Whether sites come and go, and the server may restart without them."""
         self.quorum = 1
         """The fewest sites with which a network trains, if its settings name a number."""
+        self.max_grad_ratio: float | None = None
+        """It is no setting that parties compare, since each client applies its own."""
         self.masking_keys = MaskingKeys()
         require_own_functions(model)
         self.loss = loss
@@ -80,6 +82,9 @@ class RunState:
         self.trusts_server = False
         self.outcome: tuple[list[int] | None, float | None] = None, None
         """The last round's clients and loss."""
+        self.attendance: dict[int, dict[str, int]] | None = None
+        self.epochs: float | None = None
+        """This and the last are as the server has counted them, and None where that is secret."""
         self._schedule: Schedule | None = None
         self._published: dict[str, Any] | None = None
         self._compared = False

@@ -13,7 +13,8 @@ class NetworkChannel(ServerChannel):
     """Adds who is present to a server's channel. The coordinator is the server.
 
     All sites begin in `lost`, which changes only in `admit`, `call` and `drop`. If the coordinator
-    closes with an Exception the sites stop, and otherwise they wait for its return.
+    closes, the sites wait for its return. They stop only after `end_run`, a PeerError or a
+    FloatingPointError, which no restart would mend.
 
     Args:
         member: The coordinator or a site, or its folder.
@@ -83,6 +84,15 @@ class NetworkChannel(ServerChannel):
     def drop(self, client: int, reason: str, final: bool = False) -> None:
         """Closes a site's connection. It connects again by itself, unless this is `final`."""
         self._at_hub.drop(client, reason, final)
+
+    def take_late(self) -> set[int]:
+        """The sites that have been dropped for not replying in time, since the last call."""
+        late, self._at_hub.late = self._at_hub.late, set()
+        return late
+
+    def end_run(self, error: Exception) -> None:
+        """Closes, and has the sites stop with this error."""
+        self.hub.close(error)
 
     def _label(self, client: int) -> str:
         return self.names[client]

@@ -16,13 +16,17 @@ from fastkl.network.uplink import Uplink
 
 UPLOADS_IN_FLIGHT = 8
 """How many large replies the coordinator receives or holds at a time."""
+_FINAL = PeerError, FloatingPointError
+"""The errors with which the sites stop too."""
+_LONGEST_NAP = 0.2
+"""A wait counts for no more seconds, so that a coordinator that was stopped blames no site."""
 
 
 @dataclasses.dataclass
 class _Reply:
     """One that a site owes."""
 
-    deadline: float
+    seconds_left: float
     offered: bool = False
     granted: bool = False
     arrived: bool = False
@@ -35,11 +39,13 @@ class HubMailbox(ServerMailbox):
 
     Attributes:
         lost: The sites that are not admitted, which at first is all.
+        late: Those that have been dropped for not replying in time.
     """
 
     def __init__(self, hub: Hub, timeout: float) -> None:
         self.hub, self._timeout = hub, timeout
         self.lost = set(range(len(hub.member.sites)))
+        self.late: set[int] = set()
         self._arrived: set[int] = set()
         self._replies: dict[int, _Reply] = {}
         self._owed: dict[int, int] = {}
@@ -65,7 +71,7 @@ class HubMailbox(ServerMailbox):
         self._replies = {}
         while self._pump(0):
             pass
-        replies = {client: _Reply(time.monotonic() + self._timeout) for client in arguments}
+        replies = {client: _Reply(self._timeout) for client in arguments}
         copies: Copies = {}
         alike: dict[int, list[int]] = {}
         for client, own in arguments.items():
@@ -97,7 +103,13 @@ class HubMailbox(ServerMailbox):
         reply = self._replies[rank]
         while not reply.arrived and reply.failure is None:
             self._grant(rank)
-            if not self._pump(reply.deadline - time.monotonic()):
+            before = time.monotonic()
+            heard = self._pump(min(reply.seconds_left, _LONGEST_NAP))
+            waited = min(time.monotonic() - before, _LONGEST_NAP)
+            for each in self._replies.values():
+                each.seconds_left -= waited
+            if not heard and reply.seconds_left <= 0:
+                self.late.add(rank)
                 self.drop(rank, f"it did not reply within {self._timeout:g} s")
         del self._replies[rank]
         if reply.failure is not None:
@@ -105,7 +117,9 @@ class HubMailbox(ServerMailbox):
         return reply.value
 
     def close(self, error: BaseException | None, text: str) -> None:
-        self.hub.close(error, text)
+        """Any other error is an accident of the coordinator's own, such as a full disk."""
+        accident = isinstance(error, Exception) and not isinstance(error, _FINAL)
+        self.hub.close(None if accident else error, text)
 
     def _grant(self, awaited: int) -> None:
         """Asks for the replies that are ready, keeping one place for the one that is awaited."""
@@ -114,7 +128,7 @@ class HubMailbox(ServerMailbox):
         for client, reply in alive.items():
             if reply.offered and not reply.granted and (client == awaited or room > 0):
                 room -= client != awaited
-                reply.granted, reply.deadline = True, time.monotonic() + self._timeout
+                reply.granted, reply.seconds_left = True, self._timeout
                 self.hub.grant(client)
 
     def _pump(self, timeout: float) -> bool:

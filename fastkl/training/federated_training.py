@@ -13,6 +13,7 @@ from torch import nn
 from fastkl import federated
 from fastkl.comm import DivergenceError
 from fastkl.data.volumes.stream import VolumeStream
+from fastkl.federated import message_sizes
 from fastkl.federated.methods import Method
 from fastkl.training import methods, networks, schedule, scoring, server_optimizers
 from fastkl.training.batches import DeviceDataset, DeviceImages
@@ -35,6 +36,8 @@ class FederatedTraining:
     def __init__(self, job: Job, folder: Path | None, **options: Any) -> None:
         config, self._sites = job.config, job.sites
         self._baseline = config.is_baseline
+        real_sites = config.data == "sites" or "network" in options
+        self._screens = real_sites and config.privacy == "none"
         self._federation = federated.Federation(
             job.model,
             job.task.loss,
@@ -52,6 +55,7 @@ class FederatedTraining:
             autocast=job.autocast,
             seed=config.seed,
             class_weights=_class_weights(job),
+            max_grad_ratio=_max_grad_ratio(job) if self._screens else None,
             **_step_sizes(job),
             **options,
         )
@@ -85,8 +89,9 @@ class FederatedTraining:
         finally:
             for warning in told:
                 warnings.warn(warning.message, stacklevel=1)
-        if round is not None:
-            self._lost_an_update = any("not finite" in str(each.message) for each in told)
+        # One real site's accident is in the record, and leaves the others' model sound.
+        if round is not None and not self._screens:
+            self._lost_an_update = any("as zero" in str(each.message) for each in told)
         return round
 
     def evaluate(self) -> tuple[dict[str, Any], list[Outcomes]]:
@@ -129,6 +134,16 @@ class FederatedTraining:
         diverged = {"diverged": self._diverged or self._lost_an_update}
         private = {"guarantee": guarantee and str(guarantee), "class_shares": shares}
         return diverged | {name: value for name, value in private.items() if value}
+
+
+def require_sendable(job: Job, largest_message: int) -> None:
+    method = _method(job.config, job.task.normalisation)
+    message_sizes.require_sendable(job.model, method, job.config.secure, largest_message)
+
+
+def _max_grad_ratio(job: Job) -> float:
+    """That of a gradient which alone would move the weights by their own size."""
+    return 1 / (job.lr * (1 if job.config.method == "FedSGD" else methods.NO_MOMENTUM_FACTOR))
 
 
 def _datasets(job: Job) -> list[DeviceDataset]:
