@@ -103,9 +103,9 @@ class HubMailbox(ServerMailbox):
         reply = self._replies[rank]
         while not reply.arrived and reply.failure is None:
             self._grant(rank)
-            before = time.monotonic()
-            heard = self._pump(min(reply.seconds_left, _LONGEST_NAP))
-            waited = min(time.monotonic() - before, _LONGEST_NAP)
+            before, nap = time.monotonic(), min(max(reply.seconds_left, 0), _LONGEST_NAP)
+            heard = self._pump(nap)
+            waited = min(time.monotonic() - before, nap) if heard else nap
             for each in self._replies.values():
                 each.seconds_left -= waited
             if not heard and reply.seconds_left <= 0:

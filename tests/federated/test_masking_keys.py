@@ -146,6 +146,6 @@ def test_a_run_on_a_network_of_format_1_resumes_unmasked_and_says_so(tmp_path):
 
 
 def test_an_update_that_is_too_large_to_mask_counts_as_zero():
-    with pytest.warns(RuntimeWarning, match="too large to mask"):
+    with pytest.warns(RuntimeWarning, match="update is too large"):
         run = trained("FedAvg", model=network(), lr=1e15, rounds=1, secure=True)
     assert weights(run).equal(weights(federation(model=network())))

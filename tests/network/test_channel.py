@@ -147,6 +147,7 @@ def test_a_late_site_is_dropped_and_returns_without_its_old_reply(started, monke
     monkeypatch.undo()
     assert 0 < waits[0] < PATIENCE
     assert (e.value.rank, run.server.lost) == (1, {1})
+    assert (run.server.take_late(), run.server.take_late()) == ({1}, set())
     run.gate.set()
     until(lambda: run.server.status().sites[1].connected)
     with pytest.warns(UserWarning, match="site1"), pytest.raises(PeerError, match="not connected"):
@@ -213,14 +214,14 @@ def test_of_a_sites_error_only_the_type_arrives(started):
 @pytest.mark.parametrize("error", [ValueError("no good"), DivergenceError("no good")])
 def test_the_coordinators_error_stops_the_sites(started, error):
     run = started(2)
-    run.server.close(error)
+    (run.server.close if isinstance(error, PeerError) else run.server.end_run)(error)
     for end in run.ends.values():
         heard = end.exception(PATIENCE)
         assert type(heard) is (DivergenceError if isinstance(error, PeerError) else PeerError)
         assert "no good" in str(heard)
 
 
-@pytest.mark.parametrize("error", [None, KeyboardInterrupt()])
+@pytest.mark.parametrize("error", [None, KeyboardInterrupt(), OSError(), MemoryError()])
 def test_sites_wait_for_a_coordinator_that_stops(started, error):
     run = started(2, timeout=5)
     run.server.close(error)
