@@ -351,13 +351,12 @@ class Client:
         total = context.start.new_zeros(())
         batches = self._mode.gradients(self._index, self._data, self._load_batch, planned)
         for gradients, loss in batches:
-            self._screen.zero_if_wild(gradients)
+            total += loss * self._screen.zero_if_wild(gradients)
             if correct is not None:
                 with torch.no_grad():
                     returned = correct(gradients, trainer.params)
                 contract.check_in_place(self._method, returned, gradients)
             trainer.step(gradients, context.lr, settings.momentum, settings.weight_decay)
-            total += loss
         return float(total) / steps
 
     def _load_batch(self, indices: np.ndarray) -> tuple[Any, Any]:

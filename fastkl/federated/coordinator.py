@@ -141,11 +141,10 @@ class Coordinator(Server):
         self._channel.set_round(self._state.round, note)
 
     def _follow_model(self) -> None:
-        state, before = self._state, self._state.restarts
-        super()._follow_model()
-        if state.restarts != before:
-            largest = self._channel.member.largest_message
+        state, largest = self._state, self._channel.member.largest_message
+        if [param.requires_grad for param in state.model.parameters()] != state.plan.trained:
             require_sendable(state.model, state.method, self._settings.secure, largest)
+        super()._follow_model()
 
     def _outcomes(self, summed: list[int]) -> dict[int, str]:
         outcomes = super()._outcomes(summed)

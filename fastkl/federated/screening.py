@@ -33,11 +33,13 @@ class Screen:
                 # A pretrained model is spoilt by far less than its weights' size.
                 self._limit = min(self._limit, max(_JUMP * self._largest, self._ratio))
 
-    def zero_if_wild(self, gradients: list[Tensor]) -> None:
-        """Others keep their bits, and one that is not finite stays so. It waits for no GPU."""
-        if self._ratio is not None:
-            self._norms.append(norm := get_total_norm(gradients))
-            torch._foreach_mul_(gradients, (norm <= self._limit).float())
+    def zero_if_wild(self, gradients: list[Tensor]) -> Tensor | int:
+        """Multiplies them by 0 or 1, and returns which. NaN stays NaN, and no GPU is waited for."""
+        if self._ratio is None:
+            return 1
+        self._norms.append(norm := get_total_norm(gradients))
+        torch._foreach_mul_(gradients, kept := (norm <= self._limit).float())
+        return kept
 
     def end_round(self, upload: Tensor, masked_among: int | None) -> str | None:
         """One of `FAULTS`, or None if the upload may leave."""

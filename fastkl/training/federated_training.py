@@ -67,8 +67,9 @@ class FederatedTraining:
         rounds = self._federation.run()
         while not self._diverged and (round := self._next(rounds)):
             self.done, self._loss = round.number, round.loss
-            # No client's update was finite.
-            self._diverged = round.loss is not None and not math.isfinite(round.loss)
+            none_counted = round.loss is not None and not math.isfinite(round.loss)
+            one_site = self._federation.network is not None and len(round.clients or ()) == 1
+            self._diverged = none_counted and not one_site
             yield
         if (done := self._federation.rounds_done) == 0:
             raise ValueError(

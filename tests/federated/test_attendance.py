@@ -113,12 +113,14 @@ def test_wild_gradients_are_left_out_and_a_clean_run_keeps_its_bits(
     def scaled(*arguments):
         found, loss = gradients(*arguments)
         left[0] -= 1
-        return [each * (1e5 if left[0] >= 0 else 1) for each in found], loss
+        scale = 1e5 if left[0] >= 0 else 1
+        return [each * scale for each in found], loss * scale
 
     monkeypatch.setattr(Client, "_local_round", turn)
     monkeypatch.setattr(Trainer, "gradients", scaled)
     assert (weights(trained(method, **options)) - clean).norm() > clean.norm()
-    run = trained(method, max_grad_ratio=10, **options)
+    run = federation(method, max_grad_ratio=10, **options)
+    assert max(round.loss for round in run.run()) < 2
     assert (weights(run) - clean).norm() < 0.2 * clean.norm()
     assert run.attendance[1] == record
 
