@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from fastkl.privacy import Ledger
 from fastkl.training.folder import RunFolder
-from tests.deployment import members
+from tests.deployment import members, witness
 from tests.deployment.members import HANG_SECONDS, SITES
 from tests.network.support import Proxy
 
@@ -34,12 +34,15 @@ SCENARIOS = {
     "private": {"method": "FedAvg", **_PRIVATE},
     "private-quorum": {"method": "FedAvg", "quorum": 2, **_PRIVATE},
     "secure": {"method": "FedAlign"},
+    "quorum": {"method": "FedAvg", "quorum": 2},
     "relay": {"method": "RelayAdam"},
     # With 8 bits, a site that is killed loses the rounding error that it carried.
     "relay-32": {"method": "RelayAdam", "message_bits": 32},
     "corrected-quorum": {"method": "CorrectedAdam", "quorum": 2},
 }
 _STEPS_IN_AN_EPOCH = 4
+_BROKEN_EVERY = 7
+"""In the scenario "quorum", west's loss is NaN in every so many rounds."""
 
 
 class Fault(NamedTuple):
@@ -52,8 +55,9 @@ class Fault(NamedTuple):
 
 
 def draw(count, steps, seed):
+    """Every tenth stalls the coordinator, by turns for less than `silence` and for more."""
     rng = random.Random(seed)
-    return [
+    faults = [
         Fault(
             step,
             rng.choice(KINDS),
@@ -63,6 +67,10 @@ def draw(count, steps, seed):
         )
         for step in sorted(rng.choice(steps) for _ in range(count))
     ]
+    for turn, place in enumerate(range(4, count, 10)):
+        length = (1.5 if turn % 2 == 0 else 0.75) * SILENCE
+        faults[place] = faults[place]._replace(kind="stall", victim="coordinator", length=length)
+    return faults
 
 
 class Study:
@@ -101,7 +109,8 @@ class Study:
 
     def start(self, name):
         options = [f"--address={self.proxies[name].address}"] if name in SITES else []
-        tap = functools.partial(members.note_uploads, self.folder / f"{name}.uploads")
+        broken = name == "west" and self.settings == SCENARIOS["quorum"]
+        tap = functools.partial(_tap, self.folder, name, _BROKEN_EVERY if broken else None)
         self.commands[name] = members.start(self.folder, name, *options, prepare=tap)
 
     def result(self, name):
@@ -151,7 +160,8 @@ class Study:
         else:
             for name in SITES if fault.victim == "coordinator" else [fault.victim]:
                 getattr(self.proxies[name], fault.kind)()
-        self.landed[fault.kind, "site" if fault.victim in SITES else "coordinator"] += 1
+        long = "long " * (fault.kind == "stall" and fault.length > SILENCE)
+        self.landed[long + fault.kind, "site" if fault.victim in SITES else "coordinator"] += 1
 
     def check_ledgers(self):
         """A ledger never shrinks, and holds at least the uploads that have left the site."""
@@ -175,13 +185,18 @@ class Study:
         return "\n\n".join(map("\n".join, tails))
 
 
+def _tap(folder, name, broken_every):
+    members.note_uploads(folder / f"{name}.uploads")
+    witness.watch(folder, name, broken_every)
+
+
 def _resume(process):
     if process.exitcode is None:
         os.kill(process.pid, signal.SIGCONT)
 
 
 def survive(folder, scenario, faults, steps):
-    """Returns what happened. It fails on a hang, an error, a refund, or models that differ."""
+    """Returns what happened. It fails on a hang, an error, a refund, other models or records."""
     study = Study(folder, SCENARIOS[scenario], steps)
     study.run(faults)
     central = study.result("coordinator")
@@ -193,6 +208,7 @@ def survive(folder, scenario, faults, steps):
         "steps": study.step(),
         "extra_serves": study.extra_serves,
         "scored": sum(map(bool, central.read("result.json")["clients"])),
+        "record": witness.check_record(folder, SITES),
     }
     if "privacy" in study.settings:
         found["uploads"] = [study.uploads(name) for name in SITES]

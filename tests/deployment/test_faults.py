@@ -10,6 +10,7 @@ def test_a_study_survives_a_fault_of_each_kind(scenario, tmp_path):
         faults.Fault(4, "kill", "coordinator", 0, 0),
         faults.Fault(4, "stall", "north", 0, 1.5 * faults.SILENCE),
         faults.Fault(6, "cut", "coordinator", 0, 0),
+        faults.Fault(6, "stall", "coordinator", 0, 1.5 * faults.SILENCE),
     ]
     assert faults.survive(tmp_path, scenario, drawn, steps=16)["faults"] > 0
 
