@@ -42,7 +42,9 @@ class _TerminalHandler(logging.Handler):
     """Looks up stderr for each record, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)
+        # On a full disk, an error here would end the thread that serves a connection.
+        with contextlib.suppress(OSError):
+            print(self.format(record), file=sys.stderr)
 
 
 @contextlib.contextmanager

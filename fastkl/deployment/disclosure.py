@@ -44,6 +44,8 @@ def _through_a_server(config: Config) -> Iterator[str]:
         yield f"{_AUTHORITY}, and the coordinator not to ask for sums that differ by one site."
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
+    if config.privacy == "none":
+        yield "It is told when a site's update is not finite or too large, and so counts as zero."
     if config.label_aware and config.data == "classes" and not config.labels:
         yield "It reads the class shares, and each class's pixel statistics, only in a masked sum."
     yield f"Every site gets each round's model, which follows from the sum. {_SUBTRACTION}"

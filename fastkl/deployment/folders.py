@@ -13,11 +13,11 @@ from fastkl.data import ImageSet
 from fastkl.deployment import study as studies
 from fastkl.deployment.enrolment import WEIGHTS
 from fastkl.deployment.study import Study
-from fastkl.network.settings import COORDINATOR, STUDY, read_settings
+from fastkl.network.settings import COORDINATOR, LARGEST_MESSAGE, STUDY, read_settings
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
 from fastkl.training import methods, networks
-from fastkl.training.federated_training import FederatedTraining
+from fastkl.training.federated_training import FederatedTraining, require_sendable
 from fastkl.training.job import Job
 from fastkl.training.sites import ClientDataset, Sites
 
@@ -73,6 +73,7 @@ def _rehearse(job: Job) -> None:
     if not job.config.federated:
         methods.GRAPHS[job.config.graph](len(job.parts))
         return
+    require_sendable(job, LARGEST_MESSAGE)
     with warnings.catch_warnings(action="ignore"):
         FederatedTraining(job, None, distributed=False)
 

@@ -26,7 +26,7 @@ def create_network(
     *,
     study: str | os.PathLike[str] | None = None,
     quorum: int | None = None,
-    largest_message: int = 2**30,
+    largest_message: int = settings.LARGEST_MESSAGE,
     timeout: float = 30.0,
     days: int = 730,
     requests: str | os.PathLike[str] | None = None,

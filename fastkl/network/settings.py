@@ -17,6 +17,7 @@ KEY, CERTIFICATE, TRUSTED = "key.pem", "certificate.pem", "authority.pem"
 SETTINGS, REVOKED, STUDY = "network.json", "revoked.json", "study.toml"
 REQUEST = "request.pem"
 MOST_SITES = 10_000
+LARGEST_MESSAGE = 2**30
 _SHARED = {
     *("format", "member", "address", "sites", "quorum", "largest_message", "timeout", "has_study")
 }

@@ -1,13 +1,16 @@
 """What a study with a server records of its sites, and the accidents that it outlasts."""
 
 import functools
+import logging
 import os
 import sys
+import types
 
 import pytest
 import torch
 
-from fastkl.deployment import participation
+from fastkl.cli.messages import showing_news
+from fastkl.deployment import folders, participation
 from fastkl.federated.modes.record_level import RecordLevel
 from fastkl.training.folder import RunFolder
 from fastkl.training.task import Classification
@@ -47,6 +50,15 @@ def test_broken_sites_are_named_and_spoil_nothing(tmp_path):
     assert "east's update in round 2 is not finite" in (tmp_path / "coordinator.log").read_text()
 
 
+def test_a_broken_site_that_is_alone_in_a_round_does_not_end_the_study(tmp_path):
+    write_sites(tmp_path, TWO)
+    init(tmp_path, TWO, method="FedAvg", rounds=6, secure=False, participation=0.5)
+    others = [start(tmp_path, name) for name in ("coordinator", "north")]
+    members.finish([*others, start(tmp_path, "east", prepare=go_wild)])
+    north, east = (result(tmp_path, "coordinator")["participation"][name] for name in TWO)
+    assert east == {"counted": 0, "too_large": north["not_called"], "not_called": north["counted"]}
+
+
 def afford_two_rounds():
     RecordLevel.can_afford = lambda mode, *_: mode._state.round < 2
 
@@ -67,6 +79,26 @@ def test_a_record_with_nothing_missed_has_no_lines():
     record = {"north": {"counted": 2, "not_called": 1, "absent": 0}}
     assert not list(participation.lines({"step": 3, "planned": 3, "participation": record}, "step"))
     assert not list(participation.lines({"step": 3}, "step"))
+
+
+def test_a_model_over_the_message_limit_is_refused_before_any_key_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "LARGEST_MESSAGE", 150_000)
+    with pytest.raises(AssertionError, match="masked update under FedAvg needs a message of"):
+        init(tmp_path, method="FedAvg")
+    assert not (tmp_path / "net").exists()
+    init(tmp_path, method="FedAvg", secure=False)
+
+
+def test_a_log_on_a_full_disk_stops_no_thread(monkeypatch):
+    def write(text):
+        tried.append(text)
+        raise OSError("No space left on device")
+
+    tried = []
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=write))
+    with showing_news():
+        logging.getLogger("fastkl.network.hub").info("east has connected")
+    assert "east has connected" in tried[0]
 
 
 def use_other_instructions(words):
