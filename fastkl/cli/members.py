@@ -15,7 +15,7 @@ from fastkl.cli.messages import as_messages, showing_news
 from fastkl.cli.runs import TensorBoard
 from fastkl.cli.status import StatusDisplay
 from fastkl.comm import DivergenceError
-from fastkl.deployment import coordinator, counts, disclosure, evaluation, site
+from fastkl.deployment import coordinator, counts, disclosure, evaluation, participation, site
 from fastkl.deployment.enrolment import Enrolment
 from fastkl.deployment.study import Study
 from fastkl.report.tensorboard import mirroring
@@ -182,6 +182,10 @@ def _conclude(enrolment: Enrolment, run: RunFolder, was_finished: bool) -> None:
                 f"Scores that rest on a count under {enrolment.study.smallest_count} are withheld. "
                 "Each site's own run has them."
             )
+    for line in participation.lines(
+        result, "round" if enrolment.study.config.federated else "step"
+    ):
+        typer.echo(line, err=True)
     if "guarantee" in result:
         typer.echo(result["guarantee"])
     typer.echo(f"Saved {run.path}")

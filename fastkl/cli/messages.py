@@ -47,7 +47,9 @@ class _TerminalHandler(logging.Handler):
     """Looks up stderr for each record, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _say(self.format(record))
+        # On a full disk, an error here would end the thread that serves a connection.
+        with contextlib.suppress(OSError):
+            _say(self.format(record))
 
 
 @contextlib.contextmanager

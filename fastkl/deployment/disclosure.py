@@ -35,6 +35,7 @@ def _between_sites(config: Config) -> Iterator[str]:
     else:
         yield "The coordinator can't read what the sites send each other."
         yield "A site's neighbours read its weights, and so can work out its gradients."
+    yield "Every member is told when a site's gradient is not finite, or its loss is hopeless."
     yield "For an average, or to catch up, any site may be sent another's model and state."
     yield f"{_AUTHORITY}, and the coordinator to say truly who is present."
 
@@ -49,6 +50,8 @@ def _through_a_server(config: Config) -> Iterator[str]:
         yield f"{_AUTHORITY}, and the coordinator not to ask for sums that differ by one site."
     else:
         yield f"The coordinator reads each site's own {what}, since secure is off."
+    if config.privacy == "none":
+        yield "It is told when a site's update is not finite or too large, and so counts as zero."
     one_class = config.data == "classes" and not config.labels
     if config.label_aware and one_class:
         yield "It reads the class shares, and each class's pixel statistics, only in a masked sum."

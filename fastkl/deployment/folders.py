@@ -13,12 +13,12 @@ from fastkl.data import ImageSet
 from fastkl.deployment import study as studies
 from fastkl.deployment.enrolment import WEIGHTS
 from fastkl.deployment.study import Study
-from fastkl.network.settings import COORDINATOR, STUDY
+from fastkl.network.settings import COORDINATOR, LARGEST_MESSAGE, STUDY
 from fastkl.nn.batchnorm import require_no_live_batchnorm
 from fastkl.storage import files
 from fastkl.storage.settings import read_toml
 from fastkl.training import methods
-from fastkl.training.federated_training import FederatedTraining
+from fastkl.training.federated_training import FederatedTraining, require_sendable
 from fastkl.training.job import Job
 from fastkl.training.sites import ClientDataset, Sites
 
@@ -75,6 +75,7 @@ def _rehearse(job: Job) -> None:
     if not job.config.federated:
         methods.GRAPHS[job.config.graph](len(job.parts))
         return
+    require_sendable(job, LARGEST_MESSAGE)
     with warnings.catch_warnings(action="ignore"):
         FederatedTraining(job, None, distributed=False)
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from fastkl.deployment import scores
 from fastkl.deployment.enrolment import Enrolment
 from fastkl.deployment.study import Study
 from fastkl.network.gossip.meetings import Participation
-from fastkl.network.gossip.tally import missed, presumably_counted
+from fastkl.network.gossip.tally import presumably_counted
 from fastkl.training import methods, scoring, train
 from fastkl.training.folder import RunFolder, read_tensors
 from fastkl.training.gossip_training import GossipTraining
@@ -139,6 +138,4 @@ def _result(model: nn.Module, steps: int, name: str, everyone: Participation) ->
     summary: dict[str, Any] = {"diverged": diverged, "planned": steps}
     if name in everyone:
         summary["participation"] = {name: everyone[name]}
-        for clause in missed(summary["participation"]):
-            warnings.warn(clause, stacklevel=2)
     return TrainingResult(model, summary, {})

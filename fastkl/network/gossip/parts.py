@@ -11,6 +11,9 @@ from torch import Tensor
 
 from fastkl.comm import codec
 
+LARGEST_WHOLE = 2**34
+"""In bytes. It bounds what one sender can make another hold."""
+
 
 def cut(value: Any, largest: int) -> Iterator[Any]:
     """The messages to send for it, which are usually itself alone."""
@@ -39,9 +42,11 @@ class Joiner:
             case {"kind": "part", "of": str(of), "piece": str(piece)}:
                 self._begun[sender] = of, piece, []
             case {"kind": "part", "of": str(of), "count": int(count), "piece": Tensor() as piece}:
+                if (count - 2) * piece.nbytes > LARGEST_WHOLE:
+                    raise ValueError(f"{count} parts, of a message that may have 16 GiB")
                 if of and of == name:
                     pieces.append(piece)
-                    if 1 + len(pieces) == count:
+                    if 1 + len(pieces) >= count:
                         del self._begun[sender]
                         return _decoded(text, b"".join(map(codec.as_bytes, pieces)))
             case _:

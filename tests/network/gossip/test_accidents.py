@@ -275,3 +275,9 @@ def test_parts_give_their_message_or_nothing():
     assert_identical(joiner.whole(0, second[-1]), value)
     with pytest.raises(ValueError, match="do not hold their tensors"):
         [joiner.whole(0, part | {"count": 2}) for part in first[:2]]
+
+
+def test_parts_that_would_pass_their_limit_are_refused_at_the_first():
+    piece = torch.zeros(1024, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="may have 16 GiB"):
+        parts.Joiner().whole(0, {"kind": "part", "of": "a", "count": 2**25, "piece": piece})
