@@ -91,7 +91,7 @@ def test_the_readmes_first_command_trains(standard_data, tmp_path, monkeypatch):
 
 def test_the_readmes_other_commands_are_those_of_the_manual():
     papers = commands(ROOT / "docs" / "papers.md")
-    assert commands(README)[1:] == [*commands(DEPLOYMENT)[:5], papers[0]]
+    assert commands(README)[1:] == [*commands(DEPLOYMENT)[1:6], papers[0]]
 
 
 def test_the_tutorial_reaches_the_accuracy_that_it_promises(tmp_path, monkeypatch):

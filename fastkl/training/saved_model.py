@@ -20,15 +20,16 @@ def read(
 ) -> tuple[ModelCard, nn.Module, dict[str, Alignment]]:
     """The card, the network, and each site's alignment."""
     file = path / MODEL if path.is_dir() else path
-    if RunFolder(path).exists:
-        RunFolder(path).require_format()
-    if not file.is_file():
-        unfinished = RunFolder(path).exists and not RunFolder(path).finished
-        raise FileNotFoundError(
-            f"the run in {path} is not finished: repeat its training command to go on"
-            if unfinished
-            else f"{path} is neither a training run's folder nor its {MODEL}"
-        )
+    if (run := RunFolder(path)).exists:
+        run.require_format()
+        if not file.is_file():
+            raise FileNotFoundError(
+                f"the run in {path} has no {MODEL}: it only scored a model, or the file is gone"
+                if run.finished
+                else f"the run in {path} is not finished: repeat its training command to go on"
+            )
+    elif not file.is_file():
+        raise FileNotFoundError(f"{path} is neither a run's folder nor its {MODEL}")
     weights, notes = read_tensors(file)
     found = ModelCard.from_notes(notes, file) if card.KEY in notes else _earlier(file, notes)
     if found.diverged:

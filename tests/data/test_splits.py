@@ -133,6 +133,7 @@ def test_a_released_run_keeps_its_split_and_gives_it_to_its_baselines(tmp_path, 
         write_classes(tmp_path / "sites" / site, count=10, seed=seed)
     with monkeypatch.context() as released:
         released.setattr(RunFolder, "earlier", folder.Earlier(split=True, pixels=True))
+        released.setattr("fastkl.training.config._POOLED_NORM", None)
         succeeds(*TRAIN, "--message-bits=32", "--no-secure")
     run = RunFolder(Path("run"))
     run.write("run.json", run.read("run.json") | {"format": 3})

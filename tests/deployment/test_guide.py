@@ -72,7 +72,7 @@ def test_the_guides_steps_give_every_member_a_model(tmp_path, monkeypatch):
     succeeds(*command("network init --revoke"))
     for site in ("north", "east"):
         write_classes(tmp_path / "images" / site, study["classes"], 5)
-    assert "fits the study" in succeeds(*command("check", **{"/data/images": "images/north"}))
+    assert "fits the study" in succeeds(*command("check study", **{"/data/images": "images/north"}))
     run_study(tmp_path, "--out", "--root", "run")
     # Another method and rate, from the pretrained weights in the folders.
     del study["rounds"]

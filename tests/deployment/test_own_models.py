@@ -233,4 +233,4 @@ def test_only_a_clear_lead_counts(targets, wrong, choice, verdict, east):
     assert found.choice == choice
     assert verdict in found.verdict
     assert found.command().split()[2] == str(found.folders[choice].path)
-    assert ("--site east" in found.command) == (choice == "joint")
+    assert ("--site east" in found.command()) == (choice == "joint")

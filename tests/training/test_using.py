@@ -129,6 +129,8 @@ def test_what_is_not_a_usable_model_is_named(trained):
     (run / "model.safetensors").write_bytes(b"cut off")
     assert "can't read run/model.safetensors" in fails("predict", run, ".")
     (run / "model.safetensors").unlink()
+    assert "has no model.safetensors" in fails("export", run, "model.onnx")
+    (run / "result.json").unlink()
     assert "is not finished" in fails("export", run, "model.onnx")
 
 
