@@ -44,7 +44,9 @@ class Record:
         if any(rows.values()):
             self._outcomes |= {name: own for name, own in rows.items() if own}
             self._folder.write_outcomes(self._labelled(), self._job.task.classes, self._names)
-        line = {"step": step, "loss": None, **earlier}
+        # An overall score of the sites heard earlier must not stand for one that now withholds.
+        kept = {name: value for name, value in earlier.items() if name not in metrics.METRICS}
+        line = {"step": step, "loss": None, **kept}
         line |= {name: value for name, value in figures.items() if value is not None}
         line |= scores.summary([totals.get(name, {}) for name in self._names])
         line["seconds"] = earlier.get("seconds", self._seconds())

@@ -11,7 +11,9 @@ import pytest
 import scipy.stats
 import torch
 
-from fastkl.deployment import disclosure, scores
+from fastkl.deployment import disclosure, record, scores
+from fastkl.deployment.enrolment import Enrolment
+from fastkl.network import load_member
 from fastkl.network.frames import FrameKind, RawFrame
 from fastkl.network.hub import Hub
 from fastkl.training.folder import RunFolder
@@ -149,6 +151,17 @@ def test_a_score_over_all_sites_leaves_out_none_that_withheld_it():
     found = scores.summary([whole, {"images": 30, "hits": 25}])
     assert (found["accuracy"], "balanced_accuracy" in found) == (80, False)
     assert scores.summary([whole, {"images": 30}]).keys() == {"clients"}
+
+
+def test_nor_does_it_outlast_the_answer_of_a_site_that_withholds(tmp_path):
+    init(tmp_path)
+    enrolment = Enrolment.of(load_member(tmp_path / "net" / "coordinator"))
+    config = enrolment.study.config_with(root=str(tmp_path), device="cpu")
+    with record.claimed(enrolment, config, run := RunFolder(tmp_path / "run")) as job:
+        kept = record.Record(job, run)
+        assert kept.add(0, {}, {"east": {"totals": {"images": 20, "hits": 15}}})["accuracy"] == 75
+        kept.add(0, {}, {"west": {"totals": {"images": 30}}})
+    assert "accuracy" not in run.metrics()[-1]
 
 
 CLIENT = {"method": "FedAvg", "privacy": "client", "epsilon": 2}
