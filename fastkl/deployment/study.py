@@ -1,6 +1,7 @@
 """study.toml: a run's settings, with all that the sites must share and can't see."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -53,7 +54,7 @@ _NEEDED_FOR_VOLUMES = {
     "modalities": 'with a name for each channel, as in modalities = ["CT"] or ["T1", "FLAIR"]',
 }
 _FORMAT_1_DEFAULTS: dict[str, Any] = {**EARLIER_DEFAULTS, "privacy": "none", "smallest_count": 1}
-_LONGEST_NAME = 200
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 _LONGEST_WAIT = 1e6
 """In seconds. gRPC counts milliseconds in 32 bits."""
 
@@ -85,9 +86,8 @@ class Study:
     """Of the model that is evaluated. It says how the images are read."""
 
     def __post_init__(self) -> None:
-        name = self.name
-        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
-            raise ValueError(f"name must be a line of 1 to {_LONGEST_NAME} characters")
+        if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
+            raise ValueError("name must be a line of 1 to 200 characters, with no control codes")
         if self.quorum is not None:
             checks.integer("quorum", self.quorum)
         for setting, seconds in (("timeout", self.timeout), ("silence", self.silence)):

@@ -212,6 +212,9 @@ def test_a_ledgers_note_from_before_the_record_counts_in_it(tmp_path):
 def test_a_study_is_named_after_its_file_unless_it_says_otherwise(tmp_path):
     (file := tmp_path / "pilot.toml").write_text(tomli_w.dumps(SHARED))
     assert studies.read(file).name == "pilot"
+    for name in ("Étude\u00a0: peau", "بیماری\u200cها"):
+        file.write_text(tomli_w.dumps(SHARED | {"name": name}), encoding="utf-8")
+        assert studies.read(file).name == name
     file.write_text(tomli_w.dumps(SHARED | {"name": "a\x1b[2J"}))
     with pytest.raises(ValueError, match="name must be a line"):
         studies.read(file)
