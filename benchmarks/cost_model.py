@@ -7,7 +7,7 @@ from fastkl import topology
 
 # Vectors in an average message, state vectors, and whether messages may hold a second moment.
 RULES = {
-    "KLAdam": (2, 2, True),
+    "KLAdam": (1 + 1 / 32, 2, True),
     "EuclideanAdam": (1, 2, False),
     "CorrectedAdam": (1.125, 4, True),
 }

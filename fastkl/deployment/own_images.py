@@ -46,25 +46,16 @@ def read(study: Study, config: Config, name: str, earlier: Earlier = TODAY) -> S
 
 def unseen_by(start: Path, own: Sites) -> Sites:
     """New images move the split, so a test image may have trained the model that starts a study."""
-    trained, (test,), images = _trained_on(start), own.test, own.test[0].images
+    runs = RunFolder(start if start.is_dir() else start.parent).lineage()
+    clients = (each for run in runs for each in run.read("partition.json")["clients"])
+    trained = {name for each in clients for name in each["train"]}
+    (test,), images = own.test, own.test[0].images
     people = [a or b for a, b in zip(images.patients or images.names, images.names, strict=True)]
     seen = {person for person, name in zip(people, images.names, strict=True) if name in trained}
     kept = np.array([k for k in test.indices.tolist() if people[k] not in seen], np.int64)
     if left_out := len(test) - len(kept):
         warnings.warn(f"{left_out} test images are left out: {start} trained on them", stacklevel=2)
     return replace(own, test=[sites.ClientDataset(images, kept, own.task)])
-
-
-def _trained_on(start: Path | None) -> set[str]:
-    """By that run, and by those that it started from, as far as their folders are still there."""
-    names, visited = set(), set()
-    while start and (run := RunFolder(start if start.is_dir() else start.parent)).exists:
-        if run.path.resolve() in visited:
-            break
-        visited.add(run.path.resolve())
-        names |= {name for each in run.read("partition.json")["clients"] for name in each["train"]}
-        start = run.start
-    return names
 
 
 def checked(study: Study, config: Config, name: str, track: Tracker = iter) -> Sites:

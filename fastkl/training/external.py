@@ -107,20 +107,10 @@ def _layout_of(root: Path, predictor: Predictor, table: Columns) -> str:
 
 
 def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Images:
-    """Leaves out the run's training images, with their patients' other images and their copies.
-
-    It knows them in the run's own folder, and in a whole copy of it.
-    """
+    """Leaves out the model's training images, their patients' other images and their copies."""
     if not run.exists:
         return images
-    record, config, here = run.read("run.json"), run.config(), root.resolve()
-    trained_at = Path(record.get("root") or config.root).resolve()
-    if record.get("fingerprint") == source.fingerprint(config.samples, config.validation):
-        trained_at = here
-    clients = run.read("partition.json")["clients"]
-    used = (name for each in clients for name in (*each["train"], *each.get("validation", ())))
-    files = (trained_at / name for name in used)
-    trained = {file.relative_to(here).as_posix() for file in files if file.is_relative_to(here)}
+    trained = {name for each in run.lineage() for name in _trained_on(each, source, root.resolve())}
     trained = source.akin(trained) if isinstance(source, Datalist) else trained
     unseen = np.flatnonzero([name not in trained for name in images.names])
     if not len(unseen):
@@ -131,6 +121,18 @@ def _unseen(images: Images, run: RunFolder, source: Source, root: Path) -> Image
             stacklevel=2,
         )
     return images.take(torch.from_numpy(unseen))
+
+
+def _trained_on(run: RunFolder, source: Source, here: Path) -> set[str]:
+    """It knows the images in the run's own folder, and in a whole copy of it."""
+    record, config = run.read("run.json"), run.config()
+    trained_at = Path(record.get("root") or config.root).resolve()
+    if record.get("fingerprint") == source.fingerprint(config.samples, config.validation):
+        trained_at = here
+    clients = run.read("partition.json")["clients"]
+    used = (name for each in clients for name in (*each["train"], *each.get("validation", ())))
+    files = (trained_at / name for name in used)
+    return {file.relative_to(here).as_posix() for file in files if file.is_relative_to(here)}
 
 
 @torch.no_grad()

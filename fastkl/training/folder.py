@@ -108,6 +108,15 @@ class RunFolder:
         start = self.read("study.json")["start"] if (self.path / "study.json").exists() else None
         return start and Path(start["weights"])
 
+    def lineage(self) -> Iterator["RunFolder"]:
+        """This run and those that it started from, as far as their folders are still there."""
+        run, visited = self, set()
+        while run.exists and run.path.resolve() not in visited:
+            visited.add(run.path.resolve())
+            yield run
+            if start := run.start:
+                run = RunFolder(start if start.is_dir() else start.parent)
+
     @property
     def scored_split(self) -> str:
         return "validation" if self.config().validation else "test"

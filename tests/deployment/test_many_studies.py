@@ -151,6 +151,9 @@ def test_no_test_image_of_a_warm_start_has_trained_its_model(tmp_path):
         run(tmp_path, name, **SHARED, epochs=1, weights=earlier)
         (after,) = RunFolder(tmp_path / "north" / name).read("partition.json")["clients"]
         assert after["test"] == before["test"][:1]
+    run(tmp_path, "scores", evaluate="third")
+    (scored, *_) = RunFolder(tmp_path / "north" / "scores").outcomes()
+    assert len(scored["targets"]) == 1
     succeeds("compare", tmp_path / "north" / "third")
     assert result(tmp_path, "north", "third")["comparison"].keys() == {
         "joint",
