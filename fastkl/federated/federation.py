@@ -94,9 +94,9 @@ class Federation:
             a class's number, or its probability for each class.
         max_grad_ratio: A gradient counts as zero if its norm is over this many times that of the
             model's weights, or is over both this number and ten times the client's largest in
-            earlier rounds. So does an update if over a tenth of its gradients do. At
-            `(1 - momentum) / lr`, one gradient would move the weights by their own size. Privacy
-            clips already, and refuses it.
+            earlier rounds, or after five steps of its first. So does an update if over a tenth of
+            its gradients do. At `(1 - momentum) / lr`, one gradient would move the weights by their
+            own size. Privacy clips already, and refuses it.
 
     Attributes:
         model: The global model.

@@ -138,6 +138,19 @@ def test_a_jump_is_wild_whatever_the_weights_until_it_has_lasted():
     assert [fault(150.0) for _ in range(3)] == ["too_large", "too_large", None]
 
 
+def test_a_jump_is_wild_in_the_first_round_too_until_it_has_lasted():
+    nn.init.constant_((model := nn.Linear(1, 1)).weight, 1000)
+
+    def judged(screen, norms):
+        screen.begin_round(model)
+        kept = [int(screen.zero_if_wild([torch.tensor([norm])])) for norm in norms]
+        return kept, screen.end_round(torch.zeros(1), None)
+
+    assert judged(Screen(10), [1e-6, *[20.0] * 8, 300.0, 100.0]) == ([1] * 9 + [0, 1], None)
+    screen, rising = Screen(10), [2.0] * 5 + [30.0] * 5
+    assert [judged(screen, rising)[1] for _ in range(2)] == ["too_large", None]
+
+
 def test_privacy_refuses_a_second_bound():
     with pytest.raises(ValueError, match="leave max_grad_ratio out"):
         federation(max_grad_ratio=10, **PRIVATE)
