@@ -10,13 +10,19 @@
 
 namespace {
 
-using Vector = float __attribute__((vector_size(64), aligned(4), may_alias));
-constexpr int kLanes = 16, kClasses = 10, kFeatures = 1024;
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+constexpr int kClasses = 10, kFeatures = 1024;
 
 // c[M, N] = a[M, K] × b[K, N], where a has those strides.
 template <int M, int K, int N, int RowStride, int ColumnStride>
 void multiply(const float* a, const float* b, float* c) {
-  constexpr int kWide = std::min(N / kLanes, 4), kHigh = kWide > 2 ? 4 : 8;
+  // The sums take at most half the registers.
+  constexpr int kWide = std::min(N / kLanes, kLanes / 4), kHigh = 8 * kWide > kLanes ? 4 : 8;
   for (int m = 0; m < M; m += kHigh)
     for (int n = 0; n < N; n += kWide * kLanes) {
       Vector sums[kHigh][kWide] = {};
