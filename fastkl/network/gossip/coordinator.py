@@ -19,7 +19,7 @@ from fastkl.network.events import Event, Left, Received
 from fastkl.network.gossip import parts
 from fastkl.network.gossip.meetings import Attendance, Candidacy, Hello, Occasion, Verdict, within
 from fastkl.network.gossip.membership import Membership
-from fastkl.network.gossip.tally import Tally, require_training
+from fastkl.network.gossip.tally import Tally, missed, require_training
 from fastkl.network.hub import Hub
 from fastkl.network.member import Source
 from fastkl.network.roster import POLL, Roster
@@ -189,6 +189,8 @@ class GossipCoordinator:
         if unfinished := roster.named(roster.untold):
             logger.warning("%s have not heard that the run has finished", abridged(unfinished))
         participation = self._tally.participation(roster.names)
+        if clauses := missed(participation):
+            logger.warning("not every site took part in every step: %s", "; ".join(clauses))
         return dataclasses.replace(self._report, unfinished=unfinished, participation=participation)
 
     # The sites' messages.
