@@ -46,7 +46,7 @@ def read(study: Study, config: Config, name: str, earlier: Earlier = TODAY) -> S
 
 def unseen_by(start: Path, own: Sites) -> Sites:
     """New images move the split, so a test image may have trained the model that starts a study."""
-    runs = RunFolder(start if start.is_dir() else start.parent).lineage()
+    runs = RunFolder.of_weights(start).lineage()
     clients = (each for run in runs for each in run.read("partition.json")["clients"])
     trained = {name for each in clients for name in each["train"]}
     (test,), images = own.test, own.test[0].images

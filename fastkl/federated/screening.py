@@ -26,7 +26,7 @@ class Screen:
         self._norms: list[Tensor] = []
         """Of this round's gradients. A wild one's is not finite."""
         self._so_far = torch.tensor(0.0)
-        """The largest of the others."""
+        """The largest of the others, which stands in until there is `_largest`."""
         self._largest = 0.0
         """Of the gradients in this process's earlier rounds."""
 
@@ -46,10 +46,11 @@ class Screen:
             return 1
         norm = get_total_norm(gradients)
         kept = norm <= self._limit
-        if not self._largest and len(self._norms) >= _FEWEST:
-            kept &= norm <= (_JUMP * self._so_far).clamp(min=self._ratio)
+        if not self._largest:
+            if len(self._norms) >= _FEWEST:
+                kept &= norm <= (_JUMP * self._so_far).clamp(min=self._ratio)
+            self._so_far = torch.maximum(norm.where(kept, 0), self._so_far)
         self._norms.append(norm.where(kept, math.inf))
-        self._so_far = torch.maximum(norm.where(kept, 0), self._so_far)
         torch._foreach_mul_(gradients, factor := kept.float())
         return factor
 

@@ -108,6 +108,11 @@ class RunFolder:
         start = self.read("study.json")["start"] if (self.path / "study.json").exists() else None
         return start and Path(start["weights"])
 
+    @staticmethod
+    def of_weights(path: Path) -> "RunFolder":
+        """`path` is a run's folder, or a file in it."""
+        return RunFolder(path if path.is_dir() else path.parent)
+
     def lineage(self) -> Iterator["RunFolder"]:
         """This run and those that it started from, as far as their folders are still there."""
         run, visited = self, set()
@@ -115,7 +120,7 @@ class RunFolder:
             visited.add(run.path.resolve())
             yield run
             if start := run.start:
-                run = RunFolder(start if start.is_dir() else start.parent)
+                run = RunFolder.of_weights(start)
 
     @property
     def scored_split(self) -> str:
