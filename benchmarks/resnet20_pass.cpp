@@ -72,7 +72,7 @@ template <int m, int n, int k, int a_row, int a_column>
       };
       if (add) each([=](Vec& sum, int row, int column) { sum = at(c + row * n + column); });
       else each([](Vec& sum, int, int) { sum = Vec{}; });
-      _Pragma("GCC unroll 1") for (int p = 0; p < k; ++p) each([=](Vec& sum, int row, int column) {
+      _Pragma("GCC unroll 4") for (int p = 0; p < k; ++p) each([=](Vec& sum, int row, int column) {
         sum += a[row * a_row + p * a_column] * at(b + p * n + column);
       });
       each([=](Vec& sum, int row, int column) { at(c + row * n + column) = sum; });
@@ -104,12 +104,6 @@ INLINED inline void input(const Line x, Line y) {
   Vec a = x[4] - 4 * x[2], b = x[3] - 4 * x[1], c = x[4] - x[2], d = x[3] - x[1];
   y[0] = 4 * x[0] - 5 * x[2] + x[4], y[5] = 4 * x[1] - 5 * x[3] + x[5];
   y[1] = a + b, y[2] = a - b, y[3] = c + 2 * d, y[4] = c - 2 * d;
-}
-
-INLINED inline void input_adjoint(const Line y, Line x) {
-  Vec a = y[1] + y[2], b = y[1] - y[2], c = y[3] + y[4], d = y[3] - y[4];
-  x[0] = 4 * y[0], x[1] = 4 * (y[5] - b) - 2 * d, x[2] = -c - 4 * a - 5 * y[0];
-  x[3] = b + 2 * d - 5 * y[5], x[4] = y[0] + a + c, x[5] = y[5];
 }
 
 INLINED inline void filter(const Line x, Line y) {
@@ -165,7 +159,8 @@ struct Planes {
   }
 };
 
-// A 3×3 convolution that keeps the side and the width, on `images` at a time.
+// A 3×3 convolution that keeps the side and the width, on `images` at a time. Its backward pass is
+// the convolution of dy with the filters turned by half a circle.
 template <int width, int side>
 struct Winograd {
   static constexpr int across = side / 4, tiles = across * across, images = kTiles / tiles;
@@ -178,7 +173,8 @@ struct Winograd {
     // The filters' gradient can take their place, unless further images need them.
     if (images == kImages) du.data = u[-1];
     if (forward) transpose<width, 9 * width>(weight, dm.data), weight = dm.data;
-    const int rows_apart = forward ? width : 9 * width, taps_apart = forward ? pairs : width;
+    const int rows_apart = forward ? width : 9 * width, taps_apart = forward ? pairs : -width;
+    if (!forward) weight += 8 * width;
     for (int pair = 0; pair < pairs; pair += kLanes) {
       const float* w = weight + pair / width * rows_apart + pair % width;
       auto load = [=](int i, int j) { return at(w + (3 * i + j) * taps_apart); };
@@ -192,37 +188,29 @@ struct Winograd {
       first.next(size / 32), second.next(size / 32);
       multiply<kTiles, width, width, width, 1>(v[p], u[p], v[p - 1]);
     }
-    each_tile([&](int offset, int corner, int, int) {
-      transform<output, 6, 4>(v.reader(offset - v.stride), [=](int i, int j, Vec value) {
-        at(y + corner + (i * side + j) * width) = value;
-      });
-    });
+    write([=](int place, Vec value) { at(y + place) = value; });
   }
 
   // Adds to dx, and to the weights' gradient if there were images before.
   void backward(const float* x, const float* dy, float* dx, bool more, Prefetch first,
                 Prefetch second) {
-    read(x);
+    read(dy);
     each_tile([&](int offset, int corner, int, int) {
-      auto load = [=](int i, int j) { return at(dy + corner + (i * side + j) * width); };
+      auto load = [=](int i, int j) { return at(x + corner + (i * side + j) * width); };
       transform<output_adjoint, 4, 6>(load, dm.writer(offset));
     });
     for (int p = 0; p < 36; ++p) {
       first.next(size / 32), second.next(size / 32);
-      multiply<width, width, kTiles, 1, width>(dm[p], v[p], du[p], more);
-      multiply<kTiles, width, width, width, 1>(dm[p], u[p], v[p]);
+      multiply<width, width, kTiles, 1, width>(v[p], dm[p], du[p], more);
+      multiply<kTiles, width, width, width, 1>(v[p], u[p], v[p - 1]);
     }
-    each_tile([&](int offset, int corner, int row, int column) {
-      transform<input_adjoint, 6, 6>(v.reader(offset), [=](int i, int j, Vec value) {
-        if (there(row, column, i, j)) at(dx + corner + ((i - 1) * side + j - 1) * width) += value;
-      });
-    });
+    write([=](int place, Vec value) { at(dx + place) += value; });
   }
 
   void add_gradient(float* d_weight) {
     for (int pair = 0; pair < pairs; pair += kLanes)
       transform<filter_adjoint, 6, 3>(du.reader(pair), [=](int i, int j, Vec value) {
-        at(d_weight + (pair / width * 9 + 3 * i + j) * width + pair % width) += value;
+        at(d_weight + (pair / width * 9 + 8 - 3 * i - j) * width + pair % width) += value;
       });
   }
 
@@ -248,6 +236,15 @@ struct Winograd {
         return there(row, column, i, j) ? at(x + corner + ((i - 1) * side + j - 1) * width) : Vec{};
       };
       transform<input, 6, 6>(load, v.writer(offset));
+    });
+  }
+
+  template <class Store>
+  void write(Store store) {
+    each_tile([&](int offset, int corner, int, int) {
+      transform<output, 6, 4>(v.reader(offset - v.stride), [=](int i, int j, Vec value) {
+        store(corner + (i * side + j) * width, value);
+      });
     });
   }
 };
